@@ -22,6 +22,10 @@ class Context(NamedTuple):
         gradients is 1.9e-7."""
         return 2.0**-22 if self.rough else 2.0**-48
 
+    def task_names(self, tasks: int) -> tuple[str | int, ...]:
+        """The tasks' names, or their positions if they have none."""
+        return self.names if self.names and len(self.names) == tasks else tuple(range(tasks))
+
     def label(self, task: int, tasks: int) -> str:
         """A task as an error message shows it."""
-        return repr(self.names[task] if self.names and len(self.names) == tasks else task)
+        return repr(self.task_names(tasks)[task])

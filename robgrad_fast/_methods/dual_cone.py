@@ -3,18 +3,17 @@
 import numpy as np
 import torch
 
-from .._arguments import Values
 from .._extension import _C
 from .._types import Array
 from .host import Arrays, HostMethod, Index
-from .settings import PerTask, check_number
+from .settings import ByTask, PerTask, check_number
 from .state import State
 
 
 class _DualCone(HostMethod):
     _separately: bool
 
-    def __init__(self, *, preference: Values | None = None, ridge: float = 1e-4) -> None:
+    def __init__(self, *, preference: ByTask | None = None, ridge: float = 1e-4) -> None:
         self._preference = (
             None if preference is None else PerTask("preference", preference, signed=False)
         )
@@ -27,7 +26,7 @@ class _DualCone(HostMethod):
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         if self._preference:
-            preference = self._preference.array[present]
+            preference = self._in_order(self._preference).array[present]
         else:
             preference = np.empty(len(gram))
             preference.fill(1 / len(gram))

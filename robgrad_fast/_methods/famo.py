@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import CPU, Values
+from .._arguments import CPU
 from .._extension import _C
 from .._types import Array
 from .adam import adam_state, adam_step
 from .host import Arrays, HostMethod, Index, zeros
-from .settings import PerTask, check_number
+from .settings import ByTask, PerTask, check_number
 from .state import State
 
-ByTask = Tensor | Sequence[Tensor | float | None] | Mapping[Any, Tensor | float | None]
+Scalars = Tensor | Sequence[Tensor | float | None] | Mapping[Any, Tensor | float | None]
 
 
 class FAMO(HostMethod):
@@ -41,11 +41,11 @@ class FAMO(HostMethod):
     needs_gram = False
 
     def __init__(
-        self, *, min_losses: float | Values = 0.0, lr: float = 0.025, weight_decay: float = 1e-3
+        self, *, min_losses: float | ByTask = 0.0, lr: float = 0.025, weight_decay: float = 1e-3
     ) -> None:
         self._floors: PerTask | float
-        if isinstance(min_losses, (Tensor, list, tuple)):
-            self._floors = PerTask("min_losses", min_losses, signed=True)
+        if isinstance(min_losses, (Tensor, list, tuple, Mapping)):
+            self._floors = PerTask("min_losses", min_losses, signed=True, default=0.0)
         else:
             self._floors = check_number("min_losses", min_losses, -np.inf)
         self._lr = check_number("lr", lr)
@@ -57,7 +57,7 @@ class FAMO(HostMethod):
         # "gaps" is the last step's D. It is 0 for an absent task, and once it has been learnt from.
         return {"logits": zeros(tasks), "gaps": zeros(tasks), **adam_state(tasks)}
 
-    def update(self, losses: ByTask, *, counts: ByTask | None = None) -> None:
+    def update(self, losses: Scalars, *, counts: Scalars | None = None) -> None:
         """Learns from the last batch's losses, computed again after the optimiser's step.
 
         Without this call the next batch's losses serve, which is noisier but costs nothing. Give
@@ -82,7 +82,7 @@ class FAMO(HostMethod):
             self._learn(gaps, {name: x.numpy() for name, x in memory.tensors.items()}, present)
             self._memory = memory
 
-    def _by_task(self, name: str, given: ByTask, tasks: int) -> tuple[Tensor, Tensor]:
+    def _by_task(self, name: str, given: Scalars, tasks: int) -> tuple[Tensor, Tensor]:
         """The values in the order of the tasks, and 1 for each that is not None."""
         if isinstance(given, Mapping):
             names = self._context.names or range(tasks)
@@ -117,7 +117,7 @@ class FAMO(HostMethod):
 
     def _gaps(self, losses: Array, present: Index, tasks: int) -> Array:
         floors = self._floors
-        lowest = floors if isinstance(floors, float) else floors.array[present]
+        lowest = floors if isinstance(floors, float) else self._in_order(floors).array[present]
         remedy = "give FAMO(min_losses=...) a lower bound of that loss"
         self._refuse_below(lowest, losses, present, tasks, remedy)
         return losses - lowest + 1e-8

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._arguments import Values
 from .method import Method
-from .settings import PerTask
+from .settings import ByTask, PerTask
 from .state import State
 
 
@@ -25,7 +24,7 @@ class Uniform(Method):
 
 
 class Constant(Method):
-    """The given weights. A single 1 among zeros trains that task alone.
+    """The given weights, by position or by name. A single 1 among zeros trains that task alone.
 
     Examples:
         >>> Constant([0.0, 1.0])(None, [3.0, 1.0]).tolist()
@@ -35,7 +34,7 @@ class Constant(Method):
     needs_gram = False
     _infallible = True
 
-    def __init__(self, weights: Values) -> None:
+    def __init__(self, weights: ByTask) -> None:
         self._weights = PerTask("weights", weights, signed=True)
         self.signed_weights = self._weights.has_negative
 
@@ -44,6 +43,7 @@ class Constant(Method):
         return {}
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        weights = self._in_order(self._weights)
         if losses.is_cpu and isinstance(present, slice):
-            return torch.from_numpy(self._weights.array.copy())  # quicker than clone()
-        return self._weights.of(present, losses.device).clone()
+            return torch.from_numpy(weights.array.copy())  # quicker than clone()
+        return weights.of(present, losses.device).clone()

@@ -21,6 +21,7 @@ from .._transfer import is_capturing
 from .context import Context
 from .gradients import TaskGradients
 from .presence import Mask, Presence
+from .settings import PerTask
 from .state import FORMAT, Memory, State, check_format, restore
 
 _ALL = slice(None)
@@ -158,6 +159,13 @@ class Method:
     def _weighs_as(self, kind: type["Method"]) -> bool:
         """False for a subclass with weights of its own, which `kind._step` would bypass."""
         return type(self).weigh is kind.weigh and type(self).__call__ is kind.__call__
+
+    def _in_order(self, values: PerTask) -> PerTask:
+        """A per-task hyper-parameter in the order of the current step's tasks."""
+        if values.keys is None:
+            return values
+        assert self._memory is not None
+        return values.ordered(self._context.task_names(self._memory.tasks))
 
     def _kernels(self, device: torch.device) -> Backend:
         return self._backend or select("auto", device)

@@ -1,18 +1,18 @@
 """RobGrad."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from .._arguments import CPU, Values, check_coefficient, check_vector
+from .._arguments import check_coefficient
 from .._backends import SimplexProblem
-from .._transfer import upload
 from .._types import Coefficient
 from .gradients import TaskGradients
 from .method import Method
 from .presence import Presence
+from .settings import ByTask, PerTask
 from .shares import equal_shares, redivide, shares_among
 from .state import State
 
@@ -31,8 +31,9 @@ class RobGrad(Method):
         beta: How slowly the weights move. Like `alpha`, it may be a function of the step, a 0-d
             tensor that counts good steps from 1. See `rf.schedules`.
         loss_scales: Raw losses are compared, so the one in the largest units takes all the weight.
-            Given p positive scales s, the problem is solved for the losses fᵢ/sᵢ, and the weights
-            returned are wᵢ/sᵢ. "initial" takes the size of each task's first non-zero loss.
+            Given positive scales s, as a list or a dict by task name, the problem is solved for the
+            losses fᵢ/sᵢ, and the weights returned are wᵢ/sᵢ.
+            "initial" takes the size of each task's first non-zero loss.
 
     Examples:
         >>> RobGrad(alpha=1.0, beta=0.0)(torch.eye(2), [1.0, 0.5]).tolist()
@@ -46,7 +47,7 @@ class RobGrad(Method):
         *,
         alpha: Coefficient | Schedule = 0.1,
         beta: Coefficient | Schedule = 1.0,
-        loss_scales: Values | Literal["initial"] | None = None,
+        loss_scales: ByTask | Literal["initial"] | None = None,
     ) -> None:
         for name, value in (("alpha", alpha), ("beta", beta)):
             if not callable(value):
@@ -54,8 +55,16 @@ class RobGrad(Method):
         self._alpha, self._beta = alpha, beta
         self._learns_scales = isinstance(loss_scales, str) and loss_scales == "initial"
         self._scales = None
-        if loss_scales is not None and not self._learns_scales:
-            self._scales = _checked_scales(loss_scales)
+        if isinstance(loss_scales, str):
+            if not self._learns_scales:
+                raise ValueError(f"loss_scales must be numbers or 'initial', got {loss_scales!r}")
+        elif loss_scales is not None:
+            self._scales = PerTask.positive("loss_scales", loss_scales, default=1.0)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if isinstance(scales := attributes.get("_scales"), Tensor):  # as release 0.1 pickled them
+            self._scales = PerTask.positive("loss_scales", scales)
 
     @property
     def alpha(self) -> Coefficient | Schedule:
@@ -69,7 +78,7 @@ class RobGrad(Method):
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         if self._scales is not None:
-            self._scales = upload(check_vector("loss_scales", self._scales, tasks, None), device)
+            self._scales.check(tasks)
         previous = equal_shares(tasks, device)
         state = {"previous": previous, "step": previous.new_zeros(())}
         if self._learns_scales:
@@ -111,8 +120,10 @@ class RobGrad(Method):
         return problem.applied(weights)
 
     def _scales_for(self, losses: Tensor, state: State, present: Tensor | slice) -> Tensor | None:
+        if self._scales:
+            return self._in_order(self._scales).of(present, losses.device)
         if not self._learns_scales:
-            return None if self._scales is None else self._scales[present]
+            return None
         known = state["scales"][present]
         scales = state["scales"][present] = known.where(known > 0, losses.abs())
         return scales.where(scales > 0, 1.0)
@@ -120,12 +131,3 @@ class RobGrad(Method):
 
 def _value_at(name: str, value: Coefficient | Schedule, step: Tensor) -> Coefficient:
     return check_coefficient(name, value(step.clone()) if callable(value) else value, step.device)
-
-
-def _checked_scales(values: Values | str) -> Tensor:
-    if isinstance(values, str):
-        raise ValueError(f"loss_scales must be numbers or 'initial', got {values!r}")
-    scales = check_vector("loss_scales", values, None, None).to(CPU).double().clone()
-    if not ((scales > 0) & scales.isfinite()).all():
-        raise ValueError(f"loss_scales must be positive and finite, got {scales.tolist()}")
-    return scales

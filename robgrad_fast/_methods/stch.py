@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._arguments import Values
 from .method import Method
-from .settings import PerTask, check_positive
+from .settings import ByTask, PerTask, check_positive
 from .state import State
 
 
@@ -30,13 +29,13 @@ class STCH(Method):
     _lean = True
 
     def __init__(
-        self, *, mu: float = 1.0, preference: Values | None = None, ideal: Values | None = None
+        self, *, mu: float = 1.0, preference: ByTask | None = None, ideal: ByTask | None = None
     ) -> None:
         self._mu = check_positive("mu", mu)
         self._preference = (
             None if preference is None else PerTask("preference", preference, signed=False)
         )
-        self._ideal = None if ideal is None else PerTask("ideal", ideal, signed=True)
+        self._ideal = None if ideal is None else PerTask("ideal", ideal, signed=True, default=0.0)
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         for values in filter(None, (self._preference, self._ideal)):
@@ -45,8 +44,8 @@ class STCH(Method):
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         if self._ideal:
-            losses = losses - self._ideal.of(present, losses.device)
+            losses = losses - self._in_order(self._ideal).of(present, losses.device)
         preference: Tensor | float = 1 / losses.numel()
         if self._preference:
-            preference = self._preference.of(present, losses.device)
+            preference = self._in_order(self._preference).of(present, losses.device)
         return (losses * (preference / self._mu)).softmax(0).mul_(preference)

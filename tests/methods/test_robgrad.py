@@ -114,7 +114,7 @@ def test_a_refused_call_changes_nothing():
     with pytest.raises(ValueError, match="beta"):
         method(GRAM, LOSSES)
     assert_equal(method(GRAM, LOSSES), twin(GRAM, LOSSES))
-    with pytest.raises(ValueError, match=r"loss_scales must have shape \(3,\)"):
+    with pytest.raises(ValueError, match="loss_scales has 2 values, but there are 3 tasks"):
         rf.RobGrad(loss_scales=[1.0, 2.0])(GRAM, LOSSES)
 
 
