@@ -44,8 +44,11 @@ def balanced_step(
     matrix_free: bool | rf.MatrixFree = False,
     at_features: bool = False,
     batched: bool = False,
+    method: Callable[[], rf.Method] = rf.RobGrad,
 ) -> Step:
-    balancer = rf.Balancer(model.trunk.parameters(), matrix_free=matrix_free, batched=batched)
+    balancer = rf.Balancer(
+        model.trunk.parameters(), method(), matrix_free=matrix_free, batched=batched
+    )
 
     def step(inputs: Tensor, labels: Tensor) -> None:
         features, losses = model(inputs, labels, twice_differentiable=bool(matrix_free))
@@ -80,6 +83,8 @@ def torchjd_step(model: Network, chunk: int | None = None) -> Step:
 STEPS: dict[str, Callable[[Network], Step]] = {
     "plain": plain_step,
     "exact": balanced_step,
+    "Auto, all": partial(balanced_step, method=rf.AutoRobGrad),
+    "Auto, worst": partial(balanced_step, method=partial(rf.AutoRobGrad, "worst")),
     "batched": partial(balanced_step, batched=True),
     "matrix-free": partial(balanced_step, matrix_free=True),
     "one product": partial(balanced_step, matrix_free=rf.MatrixFree(products=1)),
@@ -106,7 +111,7 @@ def measure(
     for kind, build in (STEPS | (PEERS if find_spec("torchjd") else {})).items():
         if too_many_for_vmap and kind in ("batched", "TorchJD"):
             continue
-        slow = tasks > 3 and (kind in ("exact", "batched", *PEERS))
+        slow = tasks > 3 and (kind in ("exact", "Auto, all", "batched", *PEERS))
         model, counts[kind] = copy.deepcopy(network), 1 if slow else BATCHES
         calls[kind] = partial(run, model, build(model), counts[kind])
     seconds = best_times(calls, rounds=rounds if tasks <= 40 else -(-rounds // 3), device=device)

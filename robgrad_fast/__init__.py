@@ -4,6 +4,7 @@ from . import metrics, reference, schedules
 from ._balancer.balancer import Balancer
 from ._balancer.matrix_free import MatrixFree
 from ._functional import barrier_qp, combine, gram, robgrad, simplex_qp
+from ._methods.auto import AutoRobGrad
 from ._methods.barrier import DynamicBarrier
 from ._methods.cagrad import CAGrad
 from ._methods.dual_cone import DualProj, UPGrad
@@ -12,6 +13,7 @@ from ._methods.fairness import FairGrad, NashMTL
 from ._methods.famo import FAMO
 from ._methods.fixed import Constant, Uniform
 from ._methods.graddrop import GradDrop
+from ._methods.group_dro import GroupDRO
 from ._methods.method import Method
 from ._methods.mgda import MGDA, PSMGD
 from ._methods.rlw import RLW
@@ -34,6 +36,7 @@ __all__ = [
     "STCH",
     "UW",
     "AlignedMTL",
+    "AutoRobGrad",
     "Balancer",
     "CAGrad",
     "ConFIG",
@@ -43,6 +46,7 @@ __all__ = [
     "FairGrad",
     "GradDrop",
     "GradVac",
+    "GroupDRO",
     "MatrixFree",
     "Method",
     "MoDo",

@@ -4,6 +4,7 @@
 #include "../kernels/isa.h"
 #include "../kernels/passes.h"
 #include "../methods/binding.h"
+#include "../qp/auto_qp.h"
 #include "../qp/barrier_qp.h"
 #include "../qp/simplex_qp.h"
 #include "operands.h"
@@ -15,14 +16,36 @@ namespace {
 
 int thread_count() { return torch().get_num_threads().cast<int>(); }
 
+std::vector<double> read_or(py::handle values, const char* name, int64_t tasks, double absent) {
+  return values.is_none() ? std::vector<double>(tasks, absent)
+                          : read_values(values, {name}, {tasks});
+}
+
 SimplexProblem read_problem(int64_t tasks, py::handle losses, py::handle previous, double alpha,
                             double beta, py::handle scales) {
-  const auto read_or = [&](py::handle values, const char* name, double absent) {
-    return values.is_none() ? std::vector<double>(tasks, absent)
-                            : read_values(values, {name}, {tasks});
-  };
-  return {read_values(losses, {"losses"}, {tasks}), read_or(previous, "previous", 1.0 / tasks),
-          read_or(scales, "scales", 1.0), alpha, beta};
+  return {read_values(losses, {"losses"}, {tasks}),
+          read_or(previous, "previous", tasks, 1.0 / tasks), read_or(scales, "scales", tasks, 1.0),
+          alpha, beta};
+}
+
+// These two read the fields of Python's AutoProblem.
+AutoProblem read_auto_problem(int64_t tasks, py::handle problem) {
+  const py::object scale = problem.attr("gradient_scale");
+  return {read_values(problem.attr("losses"), {"losses"}, {tasks}),
+          read_or(problem.attr("priority"), "priority", tasks, 1.0),
+          scale.is_none() ? 1.0 : scale.cast<double>()};
+}
+
+AutoState read_auto_state(int64_t tasks, py::handle problem) {
+  const auto length = read_values(problem.attr("length"), {"length"}, {2});
+  return {read_values(problem.attr("averages"), {"averages"}, {kAutoRows, tasks}), length[0],
+          length[1]};
+}
+
+py::tuple auto_solution(const std::vector<double>& weights, const AutoState& state) {
+  const int64_t tasks = weights.size();
+  return py::make_tuple(to_tensor(weights, {tasks}), to_tensor(state.averages, {kAutoRows, tasks}),
+                        to_tensor({state.length, state.steps}, {2}));
 }
 
 py::object bound_gram(py::handle gradients) {
@@ -95,6 +118,37 @@ py::tuple bound_robgrad(py::handle gradients, py::handle losses, py::handle prev
   return py::make_tuple(direction, to_tensor(weights, {tasks}), to_tensor(entries, {tasks, tasks}));
 }
 
+py::tuple bound_auto_qp(py::handle matrix, py::handle fields) {
+  const int64_t tasks = checked_tasks(py::len(matrix), "gram");
+  const auto entries = read_values(matrix, {"gram"}, {tasks, tasks});
+  const AutoProblem problem = read_auto_problem(tasks, fields);
+  AutoState state = read_auto_state(tasks, fields);
+  std::vector<double> weights;
+  {
+    py::gil_scoped_release released;
+    weights = auto_qp(entries.data(), problem, state);
+  }
+  return auto_solution(weights, state);
+}
+
+py::tuple bound_auto_robgrad(py::handle gradients, py::handle fields, py::handle out) {
+  Operands operands(gradients);
+  operands.require_cpu();
+  const int tasks = operands.jacobian().tasks, threads = thread_count();
+  const AutoProblem problem = read_auto_problem(tasks, fields);
+  AutoState state = read_auto_state(tasks, fields);
+  const py::object direction = operands.direction(out);
+  std::vector<double> entries(tasks * tasks), weights;
+  {
+    py::gil_scoped_release released;
+    gram(operands.jacobian(), threads, entries.data());
+    weights = auto_qp(entries.data(), problem, state);
+    combine(operands.jacobian(), weights.data(), true, threads);
+  }
+  return py::make_tuple(direction, auto_solution(weights, state),
+                        to_tensor(entries, {tasks, tasks}));
+}
+
 py::list bound_tables(const Operands& operands, int64_t grain) {
   py::list tables;
   for (Dtype dtype : {Dtype::float32, Dtype::float64, Dtype::bfloat16, Dtype::float16}) {
@@ -126,6 +180,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("simplex_qp", bound_simplex_qp);
   module.def("barrier_qp", bound_barrier_qp);
   module.def("robgrad", bound_robgrad);
+  module.def("auto_qp", bound_auto_qp);
+  module.def("auto_robgrad", bound_auto_robgrad);
   py::class_<Operands>(module, "Operands")
       .def(py::init<py::handle>())
       .def("direction", &Operands::direction)

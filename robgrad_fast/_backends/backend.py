@@ -6,7 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._types import BarrierResult, Coefficient, Direction, Jacobian, Out, RobGradResult
+from .._types import (
+    AutoProblem,
+    AutoResult,
+    AutoSolution,
+    BarrierResult,
+    Coefficient,
+    Direction,
+    Jacobian,
+    Out,
+    RobGradResult,
+)
 
 
 class SimplexProblem(NamedTuple):
@@ -44,6 +54,14 @@ class Backend(ABC):
 
     def barrier_qp(self, gram: Tensor, phi: Tensor) -> BarrierResult:
         raise NotImplementedError(f"backend {self.name!r} has no barrier_qp")
+
+    def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
+        raise NotImplementedError(f"backend {self.name!r} has no auto_qp")
+
+    def auto_robgrad(self, J: Jacobian, problem: AutoProblem, out: Out) -> AutoResult:
+        gram = self.gram(J).to(problem.losses.device)  # a J without tensors has no device
+        solution = self.auto_qp(gram, problem)
+        return AutoResult(self.combine(J, solution.weights, out), solution, gram)
 
     def robgrad(self, J: Jacobian, problem: SimplexProblem, out: Out) -> RobGradResult:
         gram = self.gram(J)

@@ -5,7 +5,16 @@ from torch import Tensor
 
 from .._arguments import CPU
 from .._extension import _C
-from .._types import BarrierResult, Direction, Jacobian, Out, RobGradResult
+from .._types import (
+    AutoProblem,
+    AutoResult,
+    AutoSolution,
+    BarrierResult,
+    Direction,
+    Jacobian,
+    Out,
+    RobGradResult,
+)
 from .backend import Backend, SimplexProblem
 
 
@@ -29,6 +38,13 @@ class CpuBackend(Backend):
     def barrier_qp(self, gram: Tensor, phi: Tensor) -> BarrierResult:
         multipliers, feasible = _C.barrier_qp(gram, phi)
         return BarrierResult(multipliers, torch.full((), feasible, dtype=torch.bool, device=CPU))
+
+    def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
+        return AutoSolution(*_C.auto_qp(gram, problem))
+
+    def auto_robgrad(self, J: Jacobian, problem: AutoProblem, out: Out) -> AutoResult:
+        direction, solution, gram = _C.auto_robgrad(J, problem, out)
+        return AutoResult(direction, AutoSolution(*solution), gram)
 
     def robgrad(self, J: Jacobian, problem: SimplexProblem, out: Out) -> RobGradResult:
         losses, previous, alpha, beta, scales = problem

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._arguments import CPU, float64_device
 from .._extension import _C
-from .._types import BarrierResult, Direction, Jacobian, JacobianRow, Out
+from .._types import AutoProblem, AutoSolution, BarrierResult, Direction, Jacobian, JacobianRow, Out
 from .backend import Backend, SimplexProblem
 from .cpu import CpuBackend
 
@@ -72,6 +72,11 @@ class PortableBackend(Backend):
         previous, scales = (x if x is None else x.cpu() for x in (problem.previous, problem.scales))
         on_host = SimplexProblem(problem.losses.cpu(), previous, alpha, beta, scales)
         return CpuBackend().simplex_qp(gram.cpu(), on_host).to(home)
+
+    def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
+        on_host = AutoProblem._make(x if x is None else x.cpu() for x in problem)
+        solution = CpuBackend().auto_qp(gram.cpu(), on_host)
+        return AutoSolution._make(x.to(float64_device(gram.device)) for x in solution)
 
     def barrier_qp(self, gram: Tensor, phi: Tensor) -> BarrierResult:
         home = float64_device(gram.device)

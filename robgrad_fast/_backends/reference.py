@@ -6,7 +6,8 @@ from torch import Tensor
 from .. import reference
 from .._arguments import float64_device
 from .._extension import _C
-from .._types import BarrierResult, Direction, Jacobian, Out
+from .._types import AutoProblem, AutoSolution, BarrierResult, Direction, Jacobian, Out
+from ..reference._auto import auto_qp
 from .backend import Backend, SimplexProblem
 
 
@@ -29,6 +30,9 @@ class ReferenceBackend(Backend):
         if scales is not None:
             gram, losses = gram / scales / scales[:, None], losses / scales
         return reference.simplex_qp(gram, losses, previous, alpha=alpha, beta=beta)
+
+    def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
+        return auto_qp(gram, problem)
 
     def barrier_qp(self, gram: Tensor, phi: Tensor) -> BarrierResult:
         return reference.barrier_qp(gram, phi)

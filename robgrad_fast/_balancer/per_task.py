@@ -7,7 +7,7 @@ from torch import Tensor
 from .._arguments import float64_device
 from .._backends import SimplexProblem
 from .._methods.presence import Presence
-from .._types import Direction
+from .._types import AutoProblem, AutoSolution, Direction
 from .accumulator import Accumulator
 from .batch import Totals, times
 from .columns import columns_by_device
@@ -76,6 +76,16 @@ class PerTaskGradients(StepGradients):
         self._direction, weights, gram = self.backend.robgrad(rows, problem, out)
         self._stacked_gram = presence.expand_matrix(self._unscale(gram))
         return weights
+
+    def auto_robgrad(self, problem: AutoProblem, presence: Presence) -> AutoSolution:
+        if self._ranks.size > 1 or self.micro_batches > 1:
+            return super().auto_robgrad(problem, presence)
+        problem = problem._replace(gradient_scale=self._options.scale)
+        out = self._params.destination()
+        rows = [self._params.rows[task] for task in presence.tasks]
+        self._direction, solution, gram = self.backend.auto_robgrad(rows, problem, out)
+        self._stacked_gram = presence.expand_matrix(self._unscale(gram))
+        return solution
 
     def finish(self, weights: Tensor) -> Outcome:
         gram = self.gram()

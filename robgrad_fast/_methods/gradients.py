@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .._backends import Backend, SimplexProblem
+from .._types import AutoProblem, AutoSolution
 from .presence import Presence
 
 
@@ -31,6 +32,12 @@ class TaskGradients(ABC):
         weights = self.backend.simplex_qp(presence.submatrix(self.gram()), problem)
         self.combine(presence.expand(problem.applied(weights)))
         return weights
+
+    def auto_robgrad(self, problem: AutoProblem, presence: Presence) -> AutoSolution:
+        """As `robgrad`, for AutoRobGrad's rule."""
+        solution = self.backend.auto_qp(presence.submatrix(self.gram()), problem)
+        self.combine(presence.expand(solution.weights))
+        return solution
 
     def stacked_gram(self) -> Tensor:
         """The (kp, kp) Gram matrix of the k micro-batches' rows, the first micro-batch's first."""

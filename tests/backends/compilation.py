@@ -25,6 +25,7 @@ from triton.runtime.jit import JITFunction
 from robgrad_fast._backends import SimplexProblem
 from robgrad_fast._backends.triton import TritonBackend
 from robgrad_fast._backends.triton.shapes import SHAPES, shape_for
+from robgrad_fast._types import AVERAGES, AutoProblem
 
 ONE_OF_EACH_KIND = [(torch.float32, 64), (torch.bfloat16, 16), (torch.float32, 4), (None, 16)]
 # Of a multiprocessor, on the supported GPU that has least. Each program takes 1 KB more.
@@ -59,6 +60,10 @@ def compiled_by(call):
 def step_kernels(J, alpha=0.1, beta=1.0, previous=None):
     problem = SimplexProblem(torch.ones(len(J)), previous, alpha, beta)
     return compiled_by(lambda: TritonBackend().robgrad(J, problem, None))
+
+
+def auto_problem(tasks):
+    return AutoProblem(torch.ones(tasks), None, torch.ones(AVERAGES, tasks), torch.ones(2))
 
 
 def read_binary(kernel, tool, flag):
@@ -126,10 +131,14 @@ def step_faults(dtype, tasks):
     J = torch.zeros(tasks, 4096, dtype=dtype)
     kernels = gram, combine = step_kernels(J)
     per_load = 16 * 32 // dtype.itemsize  # elements, by one warp
-    faults = [*streaming_faults(gram, shape.rows * shape.width // (per_load * shape.warps))]
-    faults += ticket_faults(gram)
-    if shape.resident * (gram.metadata.shared + 1024) > SHARED_MEMORY:
-        faults.append(f"{shape.resident} programs do not fit in shared memory")
+
+    def gram_faults(kernel):
+        yield from streaming_faults(kernel, shape.rows * shape.width // (per_load * shape.warps))
+        yield from ticket_faults(kernel)
+        if shape.resident * (kernel.metadata.shared + 1024) > SHARED_MEMORY:
+            yield f"{shape.resident} programs do not fit in shared memory"
+
+    faults = list(gram_faults(gram))
     others = [
         step_kernels(torch.zeros(shape.rows - 1, 1, dtype=dtype), alpha=1.0, beta=1e-300),
         step_kernels(J[:, 1::3], alpha=torch.tensor(0.3), previous=torch.ones(tasks).half()),
@@ -139,6 +148,8 @@ def step_faults(dtype, tasks):
     if any(other != kernels for other in others):
         faults.append("another n, layout, alpha or beta compiles it again")
     yield gram, f"{dtype}, {tasks} tasks", faults
+    auto, _ = compiled_by(lambda: TritonBackend().auto_robgrad(J, auto_problem(tasks), None))
+    yield auto, f"{dtype}, {tasks} tasks", list(gram_faults(auto))
     yield combine, str(dtype), list(streaming_faults(combine, 4 * 1024 // (per_load * 4)))
 
 
@@ -146,7 +157,11 @@ def solver_faults(tasks):
     gram, backend = torch.eye(tasks), TritonBackend()
     problem = SimplexProblem(torch.ones(tasks), None, 0.1, 1.0)
     for kernel in compiled_by(
-        lambda: (backend.simplex_qp(gram, problem), backend.barrier_qp(gram, gram[0, 1:]))
+        lambda: (
+            backend.simplex_qp(gram, problem),
+            backend.barrier_qp(gram, gram[0, 1:]),
+            backend.auto_qp(gram, auto_problem(tasks)),
+        )
     ):
         yield kernel, f"{tasks} tasks", []
 

@@ -15,6 +15,9 @@ each_form = pytest.mark.parametrize("listed", [False, True], ids=["dense", "list
 METHODS = {
     "RobGrad": rf.RobGrad,
     "scheduled": lambda: rf.RobGrad(**rf.schedules.convex(0.1, 1.0), loss_scales="initial"),
+    "auto": lambda: rf.AutoRobGrad(priority={0: 2.0}),
+    "worst": lambda: rf.AutoRobGrad("worst"),
+    "GroupDRO": rf.GroupDRO,
     "MGDA": rf.MGDA,
     "barrier": lambda: rf.DynamicBarrier([0.1] * 5),
 }

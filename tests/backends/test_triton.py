@@ -15,6 +15,7 @@ from tests.balancer.models import (
     Network,
     Oracle,
     assert_close,
+    flat_grad,
     losses_of,
     make_data,
     twin_of,
@@ -145,6 +146,33 @@ def test_a_balancer_trains_through_the_fused_launch(launches):
             optimizer.zero_grad()
 
 
+def test_auto_robgrad_trains_through_its_fused_launch(launches):
+    """With priorities, a GradScaler, an absent task, and a batch that overflows."""
+    twin = twin_of(model := Network())
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=64.0)
+    balancer, reference = (
+        rf.Balancer(side.parameters(), rf.AutoRobGrad(priority=[1, 2, 0.5]), **options)
+        for side, options in (
+            (model.to(DEVICE), {"scaler": scaler, "backend": "triton"}),
+            (twin, {"backend": "reference"}),
+        )
+    )
+    for step in ("first", "overflow", "absent", "last"):
+        data = make_data(8)
+        if step == "absent":
+            data[1][:, 1] = torch.nan
+        losses = losses_of(model, *(tensor.to(DEVICE) for tensor in data))
+        model.zero_grad(), twin.zero_grad()
+        weights = balancer.backward(
+            [torch.inf * x for x in losses] if step == "overflow" else losses
+        )
+        assert names(launches) == ["auto_gram_kernel", "combine_kernel"]
+        if step != "overflow":
+            assert_close(weights.cpu(), reference.backward(losses_of(twin, *data)))
+            scaled, expected = (flat_grad(side.trunk.parameters()) for side in (model, twin))
+            assert_close(scaled.cpu() / 64, expected)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU the other tests compile the kernels")
 def test_one_kernel_of_each_kind_compiles_for_ampere_and_hopper(pytestconfig):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
@@ -154,3 +182,4 @@ def test_one_kernel_of_each_kind_compiles_for_ampere_and_hopper(pytestconfig):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "sm_90 gram_kernel" in result.stdout
+    assert "sm_90 auto_gram_kernel" in result.stdout

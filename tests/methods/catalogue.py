@@ -8,10 +8,11 @@ import robgrad_fast as rf
 from robgrad_fast import _C
 
 PLAIN = "Uniform UW MGDA GradDrop PCGrad CAGrad IMTLG NashMTL RLW FAMO FairGrad SDMGrad PSMGD DWA"
-PLAIN += " UPGrad DualProj AlignedMTL ConFIG GradVac MoDo STCH RobGrad"
+PLAIN += " UPGrad DualProj AlignedMTL ConFIG GradVac MoDo STCH RobGrad AutoRobGrad GroupDRO"
 
 DEFAULTS = {name: getattr(rf, name) for name in PLAIN.split()}
 METHODS = DEFAULTS | {
+    "AutoRobGrad-worst": partial(rf.AutoRobGrad, "worst"),
     "Constant": partial(rf.Constant, [0.5, 0.0, 2.0]),
     "DynamicBarrier": partial(rf.DynamicBarrier, [0.1, 0.2]),
     "DWA": partial(rf.DWA, window=1),

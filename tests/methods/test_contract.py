@@ -10,6 +10,7 @@ import torch
 
 import robgrad_fast as rf
 from robgrad_fast._methods import method as base
+from robgrad_fast._types import AutoSolution
 from tests.methods.catalogue import (
     DEFAULTS,
     INDEPENDENT,
@@ -134,7 +135,7 @@ def test_a_negative_loss_is_named_and_changes_nothing(name, remedy):
     assert_same_state(method, twin)
 
 
-@pytest.mark.parametrize("name", ["UW", "DWA", "FAMO", "STCH"])
+@pytest.mark.parametrize("name", ["UW", "DWA", "FAMO", "STCH", "GroupDRO", "AutoRobGrad-worst"])
 def test_zero_and_extreme_losses_keep_the_weights_finite(name):
     method = METHODS[name]()
     for value in (0, 0, 1, 1e-320, 1e38, 1, 0, 1):
@@ -144,6 +145,12 @@ def test_zero_and_extreme_losses_keep_the_weights_finite(name):
 @pytest.mark.parametrize(
     ("name", "argument", "value"),
     [
+        ("AutoRobGrad", "aim", "best"),
+        ("AutoRobGrad", "priority", [1.0, 0.0, 1.0]),
+        ("AutoRobGrad", "priority", [1.0, 1.0]),
+        ("AutoRobGrad", "priority", 2.0),
+        ("GroupDRO", "lr", -1),
+        ("GroupDRO", "group_sizes", [5, 0, 5]),
         ("CAGrad", "c", -0.1),
         ("CAGrad", "c", "0.4"),
         ("FairGrad", "alpha", 0),
@@ -265,13 +272,27 @@ def test_a_method_does_not_keep_its_balancer_alive():
 
 
 @pytest.mark.parametrize(
-    "name", ["MGDA", "DynamicBarrier", "RobGrad", "Uniform", "Constant", "STCH"]
+    "name",
+    [
+        "MGDA",
+        "DynamicBarrier",
+        "RobGrad",
+        "Uniform",
+        "Constant",
+        "STCH",
+        "AutoRobGrad",
+        "AutoRobGrad-worst",
+        "GroupDRO",
+    ],
 )
 @pytest.mark.parametrize("present", [None, [True, False, True]])
 def test_these_never_read_a_value_from_the_device(monkeypatch, name, present):
     """A meta tensor has no values, so whatever would wait for a GPU raises."""
     kernels = mock.Mock(
         simplex_qp=lambda gram, problem: torch.empty_like(problem.losses),
+        auto_qp=lambda gram, problem: AutoSolution(
+            problem.losses, problem.averages, problem.length
+        ),
         barrier_qp=lambda gram, phi: (torch.empty_like(phi), phi.new_empty((), dtype=torch.bool)),
     )
     monkeypatch.setattr(base, "select", lambda name, device: kernels)
@@ -294,6 +315,9 @@ LAYOUTS = {
     "GradVac": {"random": [1], "targets": [3, 3]},
     **{name: {"random": [1]} for name in ("GradDrop", "PCGrad", "RLW")},
     "DynamicBarrier": {"kkt": [], "feasible": []},
+    "AutoRobGrad": {"averages": [5, 3], "length": [2]},
+    "AutoRobGrad-worst": {"shares": [3], "loss_size": [], "squared_deviations": []},
+    "GroupDRO": {"logits": [3]},
     "RobGrad": {"previous": [3], "step": []},
 }
 
@@ -302,7 +326,7 @@ LAYOUTS = {
 def test_the_stored_state_keeps_its_layout(name):
     stored = warmed_up(name)[0].state_dict()
     layout = {key: list(value.shape) for key, value in stored["state"].items()}
-    assert layout == LAYOUTS.get(stored["method"], {})
+    assert layout == LAYOUTS.get(name, LAYOUTS.get(stored["method"], {}))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -216,6 +216,8 @@ def test_the_defaults_lower_every_loss(name):
             (name, [1, 1, 1])
             for name in ("Uniform", "Constant", "UW", "DWA", "RLW", "FAMO", "STCH")
         ),
+        ("GroupDRO", [1, 1, 1]),
+        ("AutoRobGrad-worst", [1, 1, 1]),
         ("PSMGD", [3, 1, 3]),
         ("MGDA", [3, 3, 3]),
     ],

@@ -1,17 +1,27 @@
 """The Triton back end. A step is two launches, and for p ≤ 64 the host never waits for them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ..._arguments import FLOAT_DTYPES, check_gram, tasks_and_device
-from ..._types import BarrierResult, Direction, Jacobian, Out, RobGradResult
+from ..._types import (
+    AVERAGES,
+    AutoProblem,
+    AutoResult,
+    AutoSolution,
+    BarrierResult,
+    Direction,
+    Jacobian,
+    Out,
+    RobGradResult,
+)
 from ..backend import Backend, SimplexProblem
 from ..portable import PortableBackend
-from . import combine, solve, tree
+from . import auto, combine, solve, tree
 from .launch import INTERPRETED, driver_fault, launch, multiprocessors
 from .parts import MOST_PROGRAMS, Part, Parts
 from .shapes import MOST_TASKS, padded, shape_for, solver_warps
@@ -38,7 +48,7 @@ class TritonBackend(Backend):
         if tasks > MOST_TASKS or device is None:
             return self._general.gram(J)
         operands = Parts(J, device, reads=True, writes=False)
-        return _gram(operands.parts, tasks, None)[0]
+        return _gram(operands.parts, tasks, None)
 
     def combine(self, J: Jacobian, weights: Tensor, out: Out) -> Direction:
         tasks, device = tasks_and_device(J)
@@ -72,12 +82,36 @@ class TritonBackend(Backend):
         if tasks > MOST_TASKS:
             return super().robgrad(J, problem, out)
         operands = Parts(J, device, out, reads=True, writes=True)
-        matrix, weights, applied = _gram(operands.parts, tasks, problem if self._fused else None)
-        if not self._fused:
+        if self._fused:
+            small = SmallOperands(device)
+            weights, applied = _empty(device, tasks), _empty(device, tasks)
+            arguments = weights, applied, 1, *small.of_problem(problem, tasks)
+            matrix = _gram(operands.parts, tasks, _Solver(solve.gram_kernel, arguments))
+        else:
+            matrix = _gram(operands.parts, tasks, None)
             weights, applied = _simplex_qp(matrix, problem)
         # Any zero among the weights came from a finite G, and so from a finite J.
         _combine(operands.parts, applied, skips_zeros=True)
         return RobGradResult(operands.direction, weights, matrix)
+
+    def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
+        tasks, device = len(gram), gram.device
+        if tasks > MOST_TASKS:
+            return self._general.auto_qp(gram, problem)
+        small, solution = SmallOperands(device), _empty_solution(device, tasks)
+        _solve(auto.auto_kernel, gram, tasks, *solution, *small.of_auto_problem(problem, tasks))
+        return solution
+
+    def auto_robgrad(self, J: Jacobian, problem: AutoProblem, out: Out) -> AutoResult:
+        tasks, device = tasks_and_device(J)
+        if device is None or tasks > MOST_TASKS or not self._fused:
+            return super().auto_robgrad(J, problem, out)
+        operands = Parts(J, device, out, reads=True, writes=True)
+        small, solution = SmallOperands(device), _empty_solution(device, tasks)
+        arguments = *solution, *small.of_auto_problem(problem, tasks)
+        matrix = _gram(operands.parts, tasks, _Solver(auto.auto_gram_kernel, arguments))
+        _combine(operands.parts, solution.weights, skips_zeros=True)
+        return AutoResult(operands.direction, solution, matrix)
 
 
 def _refusal(device: torch.device) -> str | None:
@@ -90,36 +124,45 @@ def _refusal(device: torch.device) -> str | None:
     return driver_fault()
 
 
-def _gram(
-    parts: Sequence[Part], tasks: int, problem: SimplexProblem | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """G, and given a problem also its weights and those to apply. One launch for each dtype."""
+class _Solver(NamedTuple):
+    """A kernel that forms G, and the arguments of the QP that it then solves."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+
+
+def _gram(parts: Sequence[Part], tasks: int, solver: _Solver | None) -> Tensor:
+    """G, in one launch for each dtype. The last launch also runs the solver."""
     device = parts[0].table.device
-    weights, applied = _empty(device, tasks), _empty(device, tasks)
-    small = SmallOperands(device)
-    problem_arguments = NO_PROBLEM if problem is None else small.of_problem(problem, tasks)
-    matrix = weights  # not read by the first launch
+    matrix = _empty(device, tasks, tasks)
+    no_solver = _Solver(solve.gram_kernel, (matrix, matrix, 0, *NO_PROBLEM))
+    earlier = matrix  # not read by the first launch
     for index, part in enumerate(parts):
         shape = shape_for(tasks, part.dtype)
         most = min(MOST_PROGRAMS, shape.resident * multiprocessors(device))
         programs, span = _split(part, shape.width, most)
         # Each level of the tree is FAN_IN times smaller than the one before.
         partials = _empty(device, programs + 2 * -(-programs // tree.FAN_IN.value), shape.rows**2)
-        earlier, matrix = matrix, _empty(device, tasks, tasks)
-        solves = problem is not None and index == len(parts) - 1
+        if index:
+            earlier, matrix = matrix, _empty(device, tasks, tasks)
+        kernel, arguments = solver if solver and index == len(parts) - 1 else no_solver
         launch(
-            solve.gram_kernel,
+            kernel,
             programs,
             device,
-            *(part.table, part.tickets, partials, earlier, matrix, weights, applied),
-            *(index, int(solves), part.blocks, tasks, span, *part.dense, part.read_layout),
-            *problem_arguments,
+            *(part.table, part.tickets, partials, earlier, matrix),
+            *(index, part.blocks, tasks, span, *part.dense, part.read_layout),
+            *arguments,
             *(_DTYPES[part.dtype], shape.rows, shape.width, shape.narrow, shape.dots),
             num_warps=shape.warps,
             maxnreg=shape.registers,
             enable_fp_fusion=False,
         )
-    return matrix, weights, applied
+    return matrix
+
+
+def _empty_solution(device: torch.device, tasks: int) -> AutoSolution:
+    return AutoSolution(_empty(device, tasks), _empty(device, AVERAGES, tasks), _empty(device, 2))
 
 
 def _simplex_qp(gram: Tensor, problem: SimplexProblem) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import FLOAT_DTYPES
-from ..._types import Coefficient
+from ..._types import AVERAGES, AutoProblem, Coefficient
 from ..backend import SimplexProblem
 
 NO_PROBLEM = (0,) * 10 + (0.0, 0.0)
@@ -24,7 +24,7 @@ class SmallOperands:
         return self._checked(name, value, shape).double().contiguous()
 
     def of(self, name: str, value: Coefficient | None, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The address and the form that `solve._read` takes."""
+        """The address and the form that `values.read` takes."""
         if not isinstance(value, Tensor):
             return 0, 0
         value = self._checked(name, value, shape)
@@ -41,6 +41,15 @@ class SmallOperands:
             *self.of("alpha", alpha, ()),
             *self.of("beta", beta, ()),
             *(0.0 if isinstance(value, Tensor) else float(value) for value in (alpha, beta)),
+        )
+
+    def of_auto_problem(self, problem: AutoProblem, tasks: int) -> tuple[Tensor | int, ...]:
+        return (
+            self.as_float64("averages", problem.averages, (AVERAGES, tasks)),
+            self.as_float64("length", problem.length, (2,)),
+            *self.of("losses", problem.losses, (tasks,)),
+            *self.of("priority", problem.priority, (tasks,)),
+            *self.of("gradient_scale", problem.gradient_scale, ()),
         )
 
     def _checked(self, name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:

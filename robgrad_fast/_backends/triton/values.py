@@ -1,0 +1,54 @@
+"""Device functions that read and check the solvers' small operands."""
+
+import triton
+import triton.language as tl
+
+from . import tiles
+
+
+@triton.jit
+def cells_of(tasks, P: tl.constexpr):
+    """The offsets of a row-major (tasks, tasks) matrix padded to P, and which are inside it."""
+    index = tl.arange(0, P)
+    inside = (index < tasks)[:, None] & (index < tasks)[None, :]
+    return index[:, None] * tasks + index[None, :], inside
+
+
+@triton.jit
+def symmetric(matrix):
+    return 0.5 * matrix + 0.5 * tl.permute(matrix, (1, 0))
+
+
+@triton.jit
+def load_gram(gram, tasks, P: tl.constexpr):
+    cells, inside = cells_of(tasks, P)
+    return symmetric(tl.load(gram + cells, inside, other=0))
+
+
+@triton.jit
+def all_finite(matrix, vector):
+    """Zero times a value is zero, unless the value is not finite."""
+    return tl.sum(tl.sum(0 * matrix, 1) + 0 * vector, 0) == 0
+
+
+@triton.jit
+def read(address, form, index, wanted, absent):
+    """Values of a small operand as float64, or `absent` if its address is 0.
+
+    `form` is 4 × its stride + its dtype's place in `FLOAT_DTYPES`. Neither is worth a launch of
+    its own to convert, or a kernel of its own.
+    """
+    address = address.to(tl.int64)
+    offsets = index * (form.to(tl.int64) // 4)
+    wanted &= address != 0
+    values = _read_as(address, offsets, wanted & (form % 4 == 0), tl.float32)
+    values += _read_as(address, offsets, wanted & (form % 4 == 1), tl.float64)
+    values += _read_as(address, offsets, wanted & (form % 4 == 2), tl.bfloat16)
+    values += _read_as(address, offsets, wanted & (form % 4 == 3), tl.float16)
+    return tl.where(wanted, values, absent)
+
+
+@triton.jit
+def _read_as(address, offsets, mask, DTYPE: tl.constexpr):
+    pointers = tiles.pointers_to(address, DTYPE, tiles.STRIDED) + offsets
+    return tiles.widen(tl.load(pointers, mask, other=0)).to(tl.float64)
