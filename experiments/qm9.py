@@ -20,7 +20,7 @@ from .molecules import TARGETS, Molecules
 from .runner import Row, Runner, Size, Stopwatch, steps
 
 BATCH, WIDTH, RATE = 64, 64, 5e-3
-BASELINES = ("Uniform", "MGDA", "FAMO", "FairGrad", "UPGrad")
+BASELINES = ("AutoRobGrad", "Uniform", "MGDA", "FAMO", "FairGrad", "UPGrad")
 SINGLE, MATRIX_FREE, SCALED = "Single-task", "RobGrad, matrix-free", "RobGrad, scaled"
 DEFAULTS = "RobGrad, defaults"
 # Dividing by the single-task losses makes G far larger, so that variant needs a smaller alpha.
@@ -134,7 +134,7 @@ def plot(rows: pd.DataFrame) -> Figure:
     errors = by_target(rows, "test_mae", "method")
     shares = by_target(rows, "weight", "method")
     for method, error in errors.drop(SINGLE).iterrows():
-        style = "s-" if method.startswith("RobGrad") else ".--"
+        style = "s-" if "RobGrad" in method else ".--"
         ratios.plot(error / errors.loc[SINGLE], style, label=method, markersize=4, linewidth=1)
         weights.plot(shares.loc[method], style, markersize=4, linewidth=1)
     ratios.axhline(1, color="grey", linewidth=0.5)

@@ -97,7 +97,7 @@ def test_the_quick_run_takes_the_best_setting(command):
     )
     assert set(zip(free.alpha, free.beta, strict=True)) == {best}
     assert free.validation_mae.to_dict() == pytest.approx(exact.to_dict(), rel=1e-2)
-    assert rows.method.nunique() == 10
+    assert rows.method.nunique() == 11
 
 
 def test_the_test_set_sways_no_choice(command, monkeypatch, capsys):
