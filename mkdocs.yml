@@ -5,6 +5,7 @@ theme:
 nav:
   - Overview: index.md
   - Guide: guide.md
+  - AutoRobGrad: auto.md
   - Training set-ups: training.md
   - Methods: methods.md
   - Many tasks: many_tasks.md

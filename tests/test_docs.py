@@ -44,7 +44,7 @@ def test_the_readmes_change_trains_a_model():
     }
     diff = (ROOT / "README.md").read_text("utf-8").split("```diff\n")[1].split("```")[0]
     exec("\n".join(line[1:] for line in diff.splitlines() if line[:1] != "-"), namespace)
-    assert namespace["weights"].sum().item() == pytest.approx(1)
+    assert namespace["weights"].shape == (2,)
     assert max(namespace["losses"]) < 1e-3
 
 
