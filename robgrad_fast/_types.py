@@ -32,6 +32,7 @@ class AutoProblem(NamedTuple):
     """AutoRobGrad's step for aim="all" apart from G, checked and cut to the tasks present."""
 
     losses: Tensor
+    #: With mean 1 over all tasks, the absent ones included.
     priority: Tensor | None
     #: A column for each task: its last share times the number of tasks, the moving average of its
     #: gradient's norm and that average's peak, and the same two for the size of its loss.

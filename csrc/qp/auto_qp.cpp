@@ -13,6 +13,7 @@ namespace {
 using Vector = std::vector<double>;
 
 constexpr double kDecay = 0.9;
+constexpr double kSpike = 10;
 constexpr double kLeastRemaining = 1e-4;
 constexpr double kAverageFloor = 0.5;
 constexpr double kPeakFloor = 0.01;
@@ -39,7 +40,7 @@ double quadratic_form(const Vector& matrix, const Vector& x) {
 
 // A moving average that starts at the first non-zero value, and its highest point.
 void track(double value, double& mean, double& peak) {
-  mean = peak > 0 ? kDecay * mean + (1 - kDecay) * value : value;
+  mean = peak > 0 ? kDecay * mean + (1 - kDecay) * std::min(value, kSpike * peak) : value;
   peak = std::max(peak, mean);
 }
 
@@ -63,9 +64,11 @@ Vector solve_shares(const Vector& scaled_gram, const Vector& remaining, const Ve
 void track_length(const Vector& gram, size_t tasks, AutoState& state) {
   double square = sum(gram);
   for (size_t i = 0; i < tasks; ++i) square += kRidge * gram[i * tasks + i];
+  double length = std::sqrt(square) / tasks;
+  if (state.length > 0) length = std::min(length, kSpike * state.length);
   state.steps += 1;
   const double rate = std::max(1 / state.steps, kLengthRate);
-  state.length += rate * (std::sqrt(square) / tasks - state.length);
+  state.length += rate * (length - state.length);
 }
 
 double direction_length(const Vector& scaled_gram, const Vector& shares) {
@@ -108,7 +111,8 @@ Vector auto_qp(const double* entries, const AutoProblem& problem, AutoState& sta
   }
 
   const Vector shares = solve_shares(gram, remaining, problem.priority, row(kShares));
-  const double stretch = state.length / direction_length(gram, shares);
+  const double stretch =
+      state.length * sum(problem.priority) / tasks / direction_length(gram, shares);
   Vector weights(tasks);
   for (size_t i = 0; i < tasks; ++i) {
     row(kShares)[i] = tasks * shares[i];

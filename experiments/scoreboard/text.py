@@ -54,7 +54,8 @@ def _windows() -> Splits:
     generator, domains = torch.Generator().manual_seed(0), []
     for text in texts:
         symbols = torch.tensor(list(text)).clamp(max=SYMBOLS - 1)
-        windows = symbols.unfold(0, CONTEXT + 1, CONTEXT + 1)
+        # Distinct, or a repeated line would be in both the training and the test set.
+        windows = symbols.unfold(0, CONTEXT + 1, CONTEXT + 1).unique(dim=0)
         windows = windows[torch.randperm(len(windows), generator=generator)]
         held_out = min(len(windows) // 6, 500)
         domains.append(windows.split([len(windows) - 2 * held_out, held_out, held_out]))

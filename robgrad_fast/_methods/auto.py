@@ -23,7 +23,8 @@ class AutoRobGrad(Method):
     """RobGrad's QP, with its scales and coefficients set from the training run itself.
 
     The QP is the paper's, and `RobGrad` is the paper's algorithm. The rules that set it up here are
-    this project's own.
+    this project's own. With `aim="all"`, put the heads among the balancer's `params` if they start
+    at or near zero.
 
     Args:
         aim: "all" brings every task as near as it can to what it would reach alone. The losses may
@@ -95,7 +96,10 @@ class AutoRobGrad(Method):
         averages = state["averages"]
         if not isinstance(present, slice):
             averages = averages[:, present]
-        priority = self._priority_of(present, losses.device)
+        priority = self._priority_of(slice(None), losses.device)
+        if priority is not None:
+            # It acts through both the anchor and the demand, so each gets its root.
+            priority = (priority.sqrt() / priority.sqrt().mean())[present]
         return AutoProblem(losses, priority, averages, state["length"])
 
     def _priority_of(self, present: Tensor | slice, device: torch.device) -> Tensor | None:

@@ -36,8 +36,6 @@ class GroupDRO(Method):
         self._lr, self._adjustment = check_number("lr", lr), check_number("adjustment", adjustment)
         if self._adjustment and group_sizes is None:
             raise ValueError("adjustment needs group_sizes, the training examples of each task")
-        if isinstance(group_sizes, Tensor):
-            group_sizes = group_sizes.double()  # such as the result of bincount()
         self._group_sizes = (
             None if group_sizes is None else PerTask.positive("group_sizes", group_sizes)
         )

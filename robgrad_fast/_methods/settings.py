@@ -52,9 +52,17 @@ class PerTask:
         if isinstance(values, Mapping):
             self.keys = tuple(values)
             values = [_scalar(f"{name}[{key!r}]", value) for key, value in values.items()]
+        elif isinstance(values, Tensor) and not (values.is_floating_point() or values.is_complex()):
+            values = values.double()
+        elif not isinstance(values, (Tensor, list, tuple)):
+            raise TypeError(
+                f"{name} must be a list, a tensor or a dict by name, got {type(values).__name__}"
+            )
         self._values = check_vector(name, values, None, None).to(CPU).double().clone()
         self.array = self._values.numpy()
-        self.count = check_task_count(name, len(self._values))
+        self.count = len(self._values)
+        if self.keys is None:
+            check_task_count(name, self.count)
         self.has_negative = bool((self._values < 0).any())
         if not self._values.isfinite().all() or (self.has_negative and not signed):
             wanted = "finite" if signed else "finite and not negative"

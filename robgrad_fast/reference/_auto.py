@@ -8,6 +8,7 @@ from ._qp import simplex_qp
 
 # The constants were chosen on the validation sets of the scoreboard's development problems.
 DECAY = 0.9  # of the moving averages of each task's gradient norm and loss
+SPIKE = 10.0  # no step adds more to an average than this many times its peak, or the length
 LEAST_REMAINING = 1e-4  # a loss that has fallen further counts as having fallen this far
 AVERAGE_FLOOR = 0.5  # a gradient is divided by at least this much of its average norm,
 PEAK_FLOOR = 0.01  # and by this much of its peak norm times what remains of its loss
@@ -46,11 +47,13 @@ def auto_qp(gram: Tensor, problem: AutoProblem) -> AutoSolution:
 
     length, steps = problem.length[0], problem.length[1] + 1
     plain_length = (gram.sum() + RIDGE * gram.trace()).sqrt() / tasks
+    plain_length = plain_length.minimum(SPIKE * length).where(length > 0, plain_length)
     length = length + (1 / steps).clamp(min=LENGTH_RATE) * (plain_length - length)
     # A vanished gradient has next to no ridge, so that its share does not shorten the others' step.
     squares = scaled_gram.diag()
     ridges = RIDGE * (squares / squares.max()).where(squares.max() > 0, 1).clamp(min=LEAST_RIDGE)
     stretch = length / (shares @ scaled_gram @ shares + ridges @ shares.square()).sqrt()
+    stretch = stretch * priority.mean()  # 1, unless tasks are absent
     # A task that has never had a gradient here may still have a head to train.
     weights = (stretch * shares * inverse_scales).where(scales > 0, 1 / tasks)
 
@@ -62,5 +65,5 @@ def auto_qp(gram: Tensor, problem: AutoProblem) -> AutoSolution:
 
 def _track(values: Tensor, means: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     """Moving averages that start at the first non-zero value, and their highest points."""
-    means = (DECAY * means + (1 - DECAY) * values).where(peaks > 0, values)
+    means = (DECAY * means + (1 - DECAY) * values.minimum(SPIKE * peaks)).where(peaks > 0, values)
     return means, peaks.maximum(means)

@@ -25,7 +25,7 @@ def assert_solution(actual, gram, problem):
 
 
 def test_a_run_follows_the_reference_through_every_floor(target):
-    """The tasks: ordinary, suddenly short, converged long ago, never any gradient, negative."""
+    """The tasks: with a spike, suddenly short, converged long ago, never any gradient, negative."""
     backend = select(target.backend, torch.device(target.device))
     problem = first_problem(5)._replace(priority=torch.tensor([1, 2, 0.5, 1, 1]).double())
     for step in range(5):
@@ -34,6 +34,8 @@ def test_a_run_follows_the_reference_through_every_floor(target):
         if step == 2:
             problem.averages[[1, 3], 2] *= 1e-12
             problem.length[1] = 500
+        if step == 3:
+            J[0], losses[0] = 1e3 * J[0], 1e3
         if step >= 2:
             J[1], J[2], losses[2] = 0.01 * J[1], 1e-9 * J[2], 1e-18
         gram = J @ J.T * (step < 4)

@@ -97,6 +97,42 @@ def test_all_trains_a_head_that_starts_at_zero():
     assert losses.max() < 1e-3
 
 
+def test_all_one_small_head_is_safe_among_the_compared_parameters():
+    """With a warm-up it stays tiny for long, and so does its task's gradient in the trunk."""
+    model, inputs = (
+        torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)),
+        torch.randn(64, 4),
+    )
+    model[1].weight.data[0] = 0
+    balancer = rf.Balancer(model.parameters(), rf.AutoRobGrad())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-4, total_iters=100)
+    for _ in range(400):
+        optimizer.zero_grad()
+        balancer.backward(losses := (model(inputs) - inputs[:, :2]).square().mean(0))
+        optimizer.step()
+        warm_up.step()
+        assert losses.max() < 3
+    assert losses.max() < 1e-2
+
+
+def test_all_one_spike_is_soon_forgotten():
+    method, calm, spike = (
+        rf.AutoRobGrad(),
+        (torch.eye(3).double(), tensor([1, 1, 1])),
+        tensor([1e6, 1, 1]),
+    )
+    later = directions(method, [*[calm] * 200, (spike.diag(), spike), *[calm] * 100])[200:]
+    assert max(direction.norm() for direction in later) < 1.2 * 3**-0.5
+    assert_near(later[-1], [1 / 3] * 3, 0.05)
+
+
+def test_all_priority_counts_with_one_task_in_each_batch():
+    method = rf.AutoRobGrad(priority=[9, 1])
+    for present, expected in (([True, False], [1.5, 0]), ([False, True], [0, 0.5])):
+        assert_near(method(torch.eye(2), [1.0, 1.0], present=present), expected)
+
+
 def test_all_a_task_with_noisy_labels_does_not_take_over():
     def clean_loss(method):
         torch.manual_seed(0)
@@ -116,10 +152,11 @@ def test_all_a_task_with_noisy_labels_does_not_take_over():
 def test_a_higher_priority_lowers_that_tasks_loss(aim, offset):
     def first_loss(priority):
         method = rf.AutoRobGrad(aim, priority=[priority, 1.0, 1.0])
-        return descend(method, lambda point: competing(point) + offset, 3, steps=150)[0]
+        return descend(method, lambda point: competing(point) + offset, 3, steps=400)[0]
 
     low, equal, high = map(first_loss, (0.5, 1.0, 2.0))
     assert low - 0.1 > equal > high + 0.1
+    assert offset or high > 0.3  # the others are not abandoned
 
 
 def test_worst_ends_at_the_minimax_point():

@@ -73,5 +73,10 @@ def test_a_value_that_is_no_number_is_named(make, argument, default, value):
         make(**{argument: {"depth": value}})
 
 
+def test_an_empty_dict_and_integer_tensors_are_taken():
+    for priority in ({}, torch.tensor([1, 1, 1])):
+        assert weights_of(rf.AutoRobGrad(priority=priority)) == weights_of(rf.AutoRobGrad())
+
+
 def test_unnamed_tasks_go_by_position():
     assert rf.Constant({1: 2.0, 0: 3.0})(None, [1.0, 1.0]).tolist() == [3, 2]

@@ -15,6 +15,7 @@ from .tree import sum_over_programs
 from .values import all_finite, load_gram, read
 
 _DECAY = tl.constexpr(rule.DECAY)
+_SPIKE = tl.constexpr(rule.SPIKE)
 _LEAST_REMAINING = tl.constexpr(rule.LEAST_REMAINING)
 _AVERAGE_FLOOR = tl.constexpr(rule.AVERAGE_FLOOR)
 _PEAK_FLOOR = tl.constexpr(rule.PEAK_FLOOR)
@@ -118,6 +119,8 @@ def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length
     steps = tl.load(length + 1) + 1
     plain_length = tl.sqrt(tl.sum(tl.sum(gram, 1) + squares * _RIDGE, 0)) / count
     mean_length = tl.load(length)
+    capped = tl.minimum(plain_length, mean_length * _SPIKE)
+    plain_length = tl.where(mean_length > 0, capped, plain_length)
     mean_length += tl.maximum(1 / steps, one * _LENGTH_RATE) * (plain_length - mean_length)
     tl.store(new_length, mean_length)
     tl.store(new_length + 1, steps)
@@ -125,7 +128,8 @@ def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length
     finite = all_finite(gram, losses + norms)
     previous = tl.load(old, valid, other=0)
     shares = _solve_shares(scaled_gram, remaining, priority, previous, count, valid, finite)
-    stretched = mean_length / _direction_length(scaled_gram, shares) * shares * inverse_scales
+    stretch = mean_length * tl.sum(priority, 0) / count / _direction_length(scaled_gram, shares)
+    stretched = stretch * shares * inverse_scales
     tl.store(new, count * shares, valid)
     tl.store(weights + index, tl.where(finite & (scales == 0), 1 / count, stretched), valid)
 
@@ -134,7 +138,8 @@ def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length
 def _track(values, old, new, tasks, valid):
     """Updates a row of moving averages, and the row of their peaks that follows it."""
     means, peaks = tl.load(old, valid, other=0), tl.load(old + tasks, valid, other=0)
-    means = tl.where(peaks > 0, means * _DECAY + values * (1 - _DECAY), values)
+    capped = tl.minimum(values, peaks * _SPIKE)
+    means = tl.where(peaks > 0, means * _DECAY + capped * (1 - _DECAY), values)
     peaks = tl.maximum(peaks, means)
     tl.store(new, means, valid)
     tl.store(new + tasks, peaks, valid)
