@@ -24,7 +24,8 @@ from tests.balancer.models import (
 )
 from tests.methods.catalogue import INDEPENDENT, METHODS, random_rows
 
-READ_LOSSES = {"DWA", "DynamicBarrier", "FAMO", "RobGrad", "STCH", "UW"}
+READ_LOSSES = {"DWA", "DynamicBarrier", "FAMO", "GroupDRO", "RobGrad", "STCH", "UW"}
+READ_LOSSES |= {"AutoRobGrad", "AutoRobGrad-worst"}
 
 
 def used(model):

@@ -9,4 +9,5 @@ def test_the_benchmark_times_every_method_that_has_a_peer(monkeypatch, capsys, s
     runpy.run_module("benchmarks.methods", run_name="__main__")
     output = capsys.readouterr().out
     missing = {name for name in METHODS if f"| {name} " not in output}
-    assert missing == {"DynamicBarrier", "GradDrop", "NashMTL-period", "PSMGD", "RobGrad"}
+    ours = {"AutoRobGrad", "AutoRobGrad-worst", "DynamicBarrier", "RobGrad"}
+    assert missing == ours | {"GradDrop", "GroupDRO", "NashMTL-period", "PSMGD"}
