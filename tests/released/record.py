@@ -1,0 +1,118 @@
+"""Records what a release shows to users and what they can store with it.
+
+With that release installed, `python tests/released/record.py FOLDER` writes the files that
+`test_released.py` reads. A recorded folder is never changed.
+"""
+
+import importlib
+import inspect
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+
+import robgrad_fast as rf
+
+MODULES = ("", ".metrics", ".reference", ".schedules")
+INTEGRATIONS = (".integrations.lightning", ".integrations.torchjd")
+# Every argument differs from its default, so that a pickle which loses one gives other weights.
+ARGUMENTS = {
+    "AlignedMTL": {},
+    "AutoRobGrad": {"priority": {"b": 2.0}},
+    "AutoRobGrad-worst": {"aim": "worst", "priority": [1.0, 2.0, 1.0]},
+    "CAGrad": {"c": 0.7},
+    "ConFIG": {},
+    "Constant": {"weights": [0.5, -1.0, 2.0]},
+    "DWA": {"window": 1, "temperature": 0.5},
+    "DualProj": {"preference": [0.2, 0.3, 0.5], "ridge": 0.01},
+    "DynamicBarrier": {"bounds": {"c": 0.1, "a": 0.2}, "alpha": 2.0, "beta": 0.5},
+    "FAMO": {"min_losses": [0.0, -1.0, 0.0], "lr": 0.1, "weight_decay": 0.01},
+    "FairGrad": {"alpha": 3.0},
+    "GradDrop": {"seed": 3},
+    "GradVac": {"beta": 0.3, "seed": 3},
+    "GroupDRO": {"lr": 0.5, "adjustment": 1.0, "group_sizes": [4, 9, 16]},
+    "IMTLG": {},
+    "MGDA": {},
+    "MoDo": {"gamma": 0.01, "rho": 0.2},
+    "NashMTL": {"max_norm": None, "period": 2},
+    "PCGrad": {"seed": 3},
+    "PSMGD": {"period": 2},
+    "RLW": {"seed": 3},
+    "RobGrad": {"alpha": 0.3, "beta": 2.0, "loss_scales": [1.0, 2.0, 0.5]},
+    "RobGrad-scheduled": {**rf.schedules.convex(0.2, 3.0), "loss_scales": "initial"},
+    "SDMGrad": {"lr": 0.1, "momentum": 0.3, "iterations": 5, "lambda_": 0.2},
+    "STCH": {"mu": 0.5, "preference": [0.2, 0.3, 0.5], "ideal": [0.1, 0.0, 0.0]},
+    "UPGrad": {"preference": [0.2, 0.3, 0.5], "ridge": 0.01},
+    "UW": {"lr": 0.1},
+    "Uniform": {},
+}
+
+
+def new_balancer(name, **options):
+    """The parameter, and a balancer for it."""
+    x = torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    method = getattr(rf, name.partition("-")[0])(**ARGUMENTS[name])
+    return x, method, rf.Balancer([x], method, **options)
+
+
+def take_steps(x, balancer, steps):
+    """Each step's weights and gradient, on a problem that draws no random numbers."""
+    results = []
+    for step in steps:
+        x.grad, slopes = None, (torch.arange(15.0).double().square() + step).sin().view(3, 5)
+        losses = (slopes @ x + 1 + slopes[:, 0] / 2).square()
+        results.append([balancer.backward(dict(zip("abc", losses, strict=True))), x.grad])
+    return results
+
+
+def parameters_of(function):
+    return [
+        [entry.name, entry.kind.name, None if entry.default is entry.empty else repr(entry.default)]
+        for entry in inspect.signature(function).parameters.values()
+    ]
+
+
+def signatures(modules):
+    """The parameters of each public function, class and method. Other attributes have None."""
+    found = {}
+    for path in modules:
+        module = importlib.import_module(f"robgrad_fast{path}")
+        for name in module.__all__:
+            value, key = getattr(module, name), f"{path}.{name}"
+            found[key] = parameters_of(value) if inspect.isfunction(value) else None
+            for kind in reversed(value.__mro__) if inspect.isclass(value) else ():
+                if kind.__module__.startswith("robgrad_fast"):
+                    found |= members_of(kind, key)
+    return found
+
+
+def members_of(kind, key):
+    names = [name for name in vars(kind) if name[0] != "_" or name in ("__init__", "__call__")]
+    return {
+        f"{key}.{name}": parameters_of(member) if inspect.isroutine(member) else None
+        for name, member in ((name, getattr(kind, name)) for name in names)
+    }
+
+
+def main(folder):
+    folder.mkdir()
+    lines = (
+        f"{json.dumps(k)}: {json.dumps(v)}" for k, v in signatures(MODULES + INTEGRATIONS).items()
+    )
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    states, pickles = {}, {}
+    for name in ARGUMENTS:
+        if hasattr(rf, name.partition("-")[0]):
+            free = {"matrix_free": rf.MatrixFree(0.01)} if name == "RobGrad" else {}
+            x, method, balancer = new_balancer(name, **free)
+            take_steps(x, balancer, range(3))
+            pickles[name] = pickle.dumps(method), pickle.dumps((x, balancer))
+            states[name] = balancer.state_dict(), take_steps(x, balancer, range(3, 6))
+    torch.save(states, folder / "states.pt")
+    (folder / "pickles.pickle").write_bytes(pickle.dumps(pickles))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
