@@ -1,28 +1,38 @@
 """Exact multi-task gradient balancing for PyTorch, on compiled kernels."""
 
-from . import metrics, reference, schedules
+from . import _pickles, metrics, reference, schedules
 from ._balancer.balancer import Balancer
-from ._balancer.matrix_free import MatrixFree
+from ._balancer.steps.matrix_free.step import MatrixFree
 from ._functional import barrier_qp, combine, gram, robgrad, simplex_qp
-from ._methods.auto import AutoRobGrad
-from ._methods.barrier import DynamicBarrier
+from ._methods.aligned_mtl import AlignedMTL
+from ._methods.auto_robgrad import AutoRobGrad
+from ._methods.base.method import Method
 from ._methods.cagrad import CAGrad
-from ._methods.dual_cone import DualProj, UPGrad
+from ._methods.config import ConFIG
+from ._methods.constant import Constant
+from ._methods.dual_proj import DualProj
 from ._methods.dwa import DWA
-from ._methods.fairness import FairGrad, NashMTL
+from ._methods.dynamic_barrier import DynamicBarrier
+from ._methods.fairgrad import FairGrad
 from ._methods.famo import FAMO
-from ._methods.fixed import Constant, Uniform
 from ._methods.graddrop import GradDrop
+from ._methods.gradvac import GradVac
 from ._methods.group_dro import GroupDRO
-from ._methods.method import Method
-from ._methods.mgda import MGDA, PSMGD
+from ._methods.imtl_g import IMTLG
+from ._methods.mgda import MGDA
+from ._methods.modo import MoDo
+from ._methods.nash_mtl import NashMTL
+from ._methods.pcgrad import PCGrad
+from ._methods.psmgd import PSMGD
 from ._methods.rlw import RLW
 from ._methods.robgrad import RobGrad
-from ._methods.spectral import IMTLG, AlignedMTL, ConFIG
+from ._methods.sdmgrad import SDMGrad
 from ._methods.stch import STCH
-from ._methods.stochastic import MoDo, SDMGrad
-from ._methods.surgery import GradVac, PCGrad
+from ._methods.uniform import Uniform
+from ._methods.upgrad import UPGrad
 from ._methods.uw import UW
+
+_pickles.register_old_modules()
 
 __version__ = "0.1.0"
 

@@ -11,24 +11,24 @@ from torch.amp.grad_scaler import GradScaler
 
 from .. import _backends
 from .._arguments import check_task_count, float64_device
-from .._methods.context import Context
-from .._methods.method import Method
-from .._methods.presence import Presence
+from .._methods.base.context import Context
+from .._methods.base.method import Method
+from .._methods.base.presence import Presence
+from .._methods.base.state import FORMAT, State, check_format
 from .._methods.robgrad import RobGrad
-from .._methods.state import FORMAT, State, check_format
-from .accumulator import Accumulator
-from .backoff import Backoff, check_backoff
-from .batch import Batch, Local, Totals, open_batch, refuse_batch
-from .features import FeatureGradients, Features, check_features
-from .graph import Graph
-from .introduction import agree_on_tasks
-from .matrix_free import MatrixFree, MatrixFreeGradients, Verdicts
-from .per_task import PerTaskGradients
-from .placement import Placement
-from .setting import Setting
-from .single_pass import SinglePassGradients
-from .step import Options, Outcome, StepGradients, unreached_params
-from .tasks import Counts, Losses, TaskNames, check_task_names, order_counts, order_losses
+from .autograd.graph import Graph
+from .inputs.losses import Counts, Losses, TaskNames, check_task_names, order_counts, order_losses
+from .inputs.micro_batch import Batch, Local, Totals, open_batch, refuse_batch
+from .inputs.parameters import Setting
+from .jacobian.accumulator import Accumulator
+from .parallel.agreement import agree_on_tasks
+from .parallel.placement import Placement
+from .steps.base import Options, Outcome, StepGradients, unreached_params
+from .steps.exact import PerTaskGradients
+from .steps.features import FeatureGradients, Features, check_features
+from .steps.matrix_free.backoff import Backoff, check_backoff
+from .steps.matrix_free.step import MatrixFree, MatrixFreeGradients, Verdicts
+from .steps.weighted import SinglePassGradients
 
 _HEADS = ("auto", "weighted", "unweighted")
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from .._extension import _C
 from .._types import Array
-from .host import Arrays, HostMethod, Index
-from .settings import check_number
+from .base.host import Arrays, HostMethod, Index
+from .base.hyperparameters import check_number
 
 
 class CAGrad(HostMethod):

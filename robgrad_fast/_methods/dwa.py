@@ -5,9 +5,9 @@ import torch
 
 from .._extension import _C
 from .._types import Array
-from .host import Arrays, HostMethod, Index, zeros
-from .settings import check_integer, check_positive
-from .state import State
+from .base.host import Arrays, HostMethod, Index, zeros
+from .base.hyperparameters import check_integer, check_positive
+from .base.state import State
 
 
 class DWA(HostMethod):

@@ -11,10 +11,10 @@ from torch import Tensor
 from .._arguments import CPU
 from .._extension import _C
 from .._types import Array
-from .adam import adam_state, adam_step
-from .host import Arrays, HostMethod, Index, zeros
-from .settings import ByTask, PerTask, check_number
-from .state import State
+from .base.adam import adam_state, adam_step
+from .base.host import Arrays, HostMethod, Index, zeros
+from .base.hyperparameters import ByTask, PerTask, check_number
+from .base.state import State
 
 Scalars = Tensor | Sequence[Tensor | float | None] | Mapping[Any, Tensor | float | None]
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from .._extension import _C
 from .._types import Array
-from .gradients import TaskGradients
-from .host import Arrays, Index, RandomMethod
-from .presence import Presence
-from .state import State
+from .base.gradients import TaskGradients
+from .base.host import Arrays, Index, RandomMethod
+from .base.presence import Presence
+from .base.state import State
 
 
 class GradDrop(RandomMethod):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .host import RandomMethod
-from .state import State
+from .base.host import RandomMethod
+from .base.state import State
 
 
 class RLW(RandomMethod):

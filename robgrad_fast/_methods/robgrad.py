@@ -9,12 +9,12 @@ from torch import Tensor
 from .._arguments import check_coefficient
 from .._backends import SimplexProblem
 from .._types import Coefficient
-from .gradients import TaskGradients
-from .method import Method
-from .presence import Presence
-from .settings import ByTask, PerTask
-from .shares import equal_shares, redivide, shares_among
-from .state import State
+from .base.gradients import TaskGradients
+from .base.hyperparameters import ByTask, PerTask
+from .base.method import Method
+from .base.presence import Presence
+from .base.shares import equal_shares, redivide, shares_among
+from .base.state import State
 
 Schedule = Callable[[Tensor], Coefficient]
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .method import Method
-from .settings import ByTask, PerTask, check_positive
-from .state import State
+from .base.hyperparameters import ByTask, PerTask, check_positive
+from .base.method import Method
+from .base.state import State
 
 
 class STCH(Method):

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from .._types import Array
-from .adam import adam_state, adam_step
-from .host import Arrays, HostMethod, Index, zeros
-from .settings import check_number
-from .state import State
+from .base.adam import adam_state, adam_step
+from .base.host import Arrays, HostMethod, Index, zeros
+from .base.hyperparameters import check_number
+from .base.state import State
 
 
 class UW(HostMethod):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd.graph import get_gradient_edge
 
+from .._balancer.autograd.reentrant import is_leaf_node, walk
 from .._balancer.balancer import Balancer
-from .._balancer.reentrant import is_leaf_node, walk
-from .._balancer.tasks import Counts, Losses
+from .._balancer.inputs.losses import Counts, Losses
 
 __all__ = ["BalancedModule"]
 

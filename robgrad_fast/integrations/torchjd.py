@@ -12,10 +12,10 @@ import robgrad_fast as rf
 
 from .._arguments import Values, check_vector, float64_device
 from .._backends import select
-from .._methods.context import Context
-from .._methods.gradients import TaskGradients
-from .._methods.presence import Presence
-from .._methods.state import State
+from .._methods.base.context import Context
+from .._methods.base.gradients import TaskGradients
+from .._methods.base.presence import Presence
+from .._methods.base.state import State
 
 __all__ = ["MethodAggregator", "as_aggregator"]
 

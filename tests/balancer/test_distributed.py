@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import robgrad_fast as rf
-from robgrad_fast._balancer import scattered
+from robgrad_fast._balancer.parallel import reduce_scatter
 from tests.balancer.models import (
     Crossed,
     Largest,
@@ -95,7 +95,7 @@ def test_training_matches_one_process(cluster, kind, options, single_pass):
 
 
 def small_buckets(rank, size):
-    with mock.patch.object(scattered, "_SMALLEST_BUCKET", 50):
+    with mock.patch.object(reduce_scatter, "_SMALLEST_BUCKET", 50):
         training(rank, size, "ddp", {}, False)
 
 

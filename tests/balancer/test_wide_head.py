@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import robgrad_fast as rf
-from robgrad_fast._balancer.graph import Graph
+from robgrad_fast._balancer.autograd.graph import Graph
 from tests.balancer.many import needs_products, plain_backward
 from tests.balancer.models import Crossed, assert_close, assert_same_grads, jacobian
 

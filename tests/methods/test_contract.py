@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import robgrad_fast as rf
-from robgrad_fast._methods import method as base
+from robgrad_fast._methods.base import method as base
 from robgrad_fast._types import AutoSolution
 from tests.methods.catalogue import (
     DEFAULTS,

@@ -1,0 +1,1 @@
+"""The autograd graph behind the losses, and backward passes through it."""

@@ -1,0 +1,1 @@
+"""What the user hands to a balancer, checked: parameters, losses and micro-batches."""

@@ -1,0 +1,93 @@
+"""The user's losses and counts, checked and put in the order of the tasks."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._arguments import check_floating, check_task_count
+
+TaskNames = tuple[str | int, ...]  # tasks without names go by their positions
+Losses = Tensor | Sequence[Tensor | None] | Mapping[Any, Tensor | None]
+Counts = Tensor | Sequence[float | Tensor | None] | Mapping[Any, float | Tensor | None]
+
+
+def check_task_names(argument: str, names: Iterable[object]) -> TaskNames:
+    if isinstance(names, (str, set, frozenset)) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a sequence of names, got {type(names).__name__}")
+    checked: list[str | int] = []
+    for name in names:
+        if not isinstance(name, (str, int)):
+            raise TypeError(f"{argument} must name tasks by strings or integers, got {name!r}")
+        checked.append(name)
+    check_task_count(argument, len(checked))
+    if repeated := [name for name, count in Counter(checked).items() if count > 1]:
+        raise ValueError(f"{argument} names {repeated[0]!r} more than once")
+    return tuple(checked)
+
+
+def names_in(losses: Losses) -> TaskNames:
+    """The tasks that `losses` defines. A rank may have none of them."""
+    if isinstance(losses, Mapping):
+        return check_task_names("losses", losses) if losses else ()
+    return tuple(range(check_task_count("losses", len(_as_list("losses", losses)))))
+
+
+def order_losses(losses: Losses, tasks: TaskNames) -> list[Tensor | None]:
+    """A loss or None for each task."""
+    ordered = _in_order("losses", losses, tasks)
+    for task, loss in zip(tasks, ordered, strict=True):
+        if loss is not None and check_floating(f"losses[{task!r}]", loss).numel() != 1:
+            raise ValueError(f"losses[{task!r}] must be a scalar, got shape {tuple(loss.shape)}")
+    return ordered
+
+
+def order_counts(counts: Counts, losses: Sequence[Tensor | None], tasks: TaskNames) -> list[float]:
+    """A count for each task, which is 0 if the task is absent."""
+    ordered = _in_order("counts", counts.cpu() if isinstance(counts, Tensor) else counts, tasks)
+    numbers = []
+    for task, loss, count in zip(tasks, losses, ordered, strict=True):
+        if isinstance(count, Tensor) and count.numel() == 1:
+            count = count.item()
+        if not isinstance(count, Real) and (count is not None or loss is not None):
+            raise TypeError(f"counts[{task!r}] must be a number, got {count!r}")
+        number = float(count or 0)
+        if not 0 <= number < math.inf:
+            raise ValueError(f"counts[{task!r}] must be finite and not negative, got {count}")
+        numbers.append(0.0 if loss is None else number)
+    return numbers
+
+
+def _in_order(argument: str, values: Losses | Counts, tasks: TaskNames) -> list[Any]:
+    if isinstance(values, Mapping):
+        if unknown := set(values).difference(tasks):
+            raise ValueError(
+                f"{argument} has the new task {unknown.pop()!r}, but the tasks are {tasks}: "
+                "name them all in Balancer(tasks=...)"
+            )
+        return [values.get(task) for task in tasks]
+    ordered = _as_list(argument, values)
+    if len(ordered) != len(tasks):
+        raise ValueError(
+            f"{argument} has {len(ordered)} tasks, but the balancer has {len(tasks)}: "
+            "pass None for a task that is absent"
+        )
+    return ordered
+
+
+def _as_list(argument: str, values: object) -> list[Any]:
+    if isinstance(values, Tensor) and values.ndim != 1:
+        raise ValueError(
+            f"{argument} must have one entry per task, got shape {tuple(values.shape)}"
+        )
+    if not isinstance(values, (Tensor, Sequence)):
+        raise TypeError(
+            f"{argument} must be a list, a dict or a tensor, got {type(values).__name__}"
+        )
+    check_task_count(argument, len(values))
+    with torch.enable_grad():  # `loss.backward()`, too, works under no_grad
+        return list(values)

@@ -1,0 +1,132 @@
+"""The parameters, model and process group that a balancer was given."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..._arguments import check_floating
+from ..parallel.collectives import Ranks
+from ..parallel.placement import Placement, Replicated
+
+
+class Setting:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        model: nn.Module | None,
+        distributed: bool,
+        process_group: "dist.ProcessGroup | None",
+    ) -> None:
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                f"process_group must be a group that includes this rank, got {process_group!r}"
+            )
+        if process_group is not None and not distributed:
+            raise ValueError("process_group has no meaning with distributed=False")
+        self._params = _checked_params(params)
+        self._distributed, self._group = distributed, process_group
+        self._model: nn.Module | None = None
+        self._first_seen: list[Tensor] = []
+        if model is not None:
+            self.use_model(model)
+
+    def use_model(self, model: nn.Module) -> None:
+        self._model = model
+        # After a forward pass, an FSDP2 model lists gathered copies in place of some of these.
+        self._first_seen = list(model.parameters())
+
+    def placement(self) -> Placement:
+        """Worked out at each call, since parameters can be moved, frozen and thawed."""
+        params, model = _trainable(self._params), self._model
+        ranks = Ranks(self._process_group(), _device_of(params))
+        if model is None:
+            if ranks.size > 1 or _is_sharded(params, None):
+                raise ValueError(
+                    "across ranks the balancer needs model=, to find every parameter in the same "
+                    "order: pass the model, or distributed=False to balance this rank alone"
+                )
+            return Placement(params, [], None, ranks)
+        sharded = _is_sharded(params, model)
+        named = _trainable(self._first_seen if sharded else model.parameters())
+        if (sharded or ranks.size > 1) and (foreign := set(params).difference(named)):
+            raise ValueError(
+                f"params has a tensor of shape {tuple(foreign.pop().shape)} that is not a "
+                "parameter of model: take params from the model once it is wrapped or sharded"
+            )
+        if sharded:
+            if torch.__version__ < "2.6":
+                raise ValueError(
+                    f"FSDP2 needs torch 2.6 or later, got {torch.__version__}: upgrade it, or use "
+                    "DistributedDataParallel"
+                )
+            from ..parallel.fsdp import Sharded  # importing FSDP takes a second
+
+            if mesh := getattr(params[0], "device_mesh", None):
+                # With CPU offloading the shards are not where the collectives run.
+                ranks = Ranks(ranks.group, torch.device(mesh.device_type))
+            return Sharded(params, named, model, ranks)
+        return (Replicated if ranks.size > 1 else Placement)(params, named, model, ranks)
+
+    def _process_group(self) -> "dist.ProcessGroup | None":
+        if self._distributed and dist.is_available() and dist.is_initialized():
+            return self._group or dist.group.WORLD
+        return None
+
+
+def _is_sharded(params: list[Tensor], model: nn.Module | None) -> bool:
+    if hasattr(params[0], "device_mesh"):
+        return True
+    homes = map(sys.modules.get, ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"))
+    units = tuple(home.FSDPModule for home in homes if home and hasattr(home, "FSDPModule"))
+    return bool(units and model is not None and any(isinstance(m, units) for m in model.modules()))
+
+
+def _trainable(params: Iterable[Tensor]) -> list[Tensor]:
+    return [param for param in params if param.requires_grad]
+
+
+def _entries(params: Iterable[Any]) -> Iterator[Any]:
+    """The tensors in any form that `torch.optim` takes: plain, named, or in parameter groups."""
+    if isinstance(params, (set, frozenset)):
+        raise TypeError("params must not be a set, whose order changes from run to run: use a list")
+    for entry in params:
+        if isinstance(entry, Mapping) and "params" in entry:
+            group = entry["params"]
+            yield from _entries([group] if isinstance(group, Tensor) else group)
+        elif isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str):
+            yield entry[1]
+        else:
+            yield entry
+
+
+def _checked_params(params: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        raise TypeError(
+            "params must be an iterable of tensors, such as model.parameters(), "
+            f"got {type(params).__name__}"
+        )
+    distinct: dict[Tensor, None] = {}
+    for index, param in enumerate(_entries(params)):
+        if not nn.parameter.is_lazy(param):
+            check_floating(f"params[{index}]", param, any_layout=True)
+        if not param.is_leaf:
+            raise ValueError(f"params[{index}] must be a leaf tensor, got one computed from others")
+        distinct[param] = None
+    if not distinct:
+        raise ValueError("params is empty: was it a generator that had already been used?")
+    return list(distinct)
+
+
+def _device_of(params: list[Tensor]) -> torch.device:
+    devices = {param.device for param in params}
+    if not devices:
+        raise ValueError("params are all frozen: at least one must require grad")
+    if len(devices) > 1:
+        raise ValueError(f"params must be on one device, got {sorted(map(str, devices))}")
+    return devices.pop()

@@ -1,0 +1,1 @@
+"""Ways to get the rows of J, and to hold them."""

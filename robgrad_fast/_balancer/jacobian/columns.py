@@ -1,0 +1,123 @@
+"""Task gradients as autograd returns them, put in the form that the kernels take, and back."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._types import Direction
+from ..autograd.rows import Row, is_sole_user_of_storage
+
+Entries = list[Tensor | None]
+
+# The most entries of J that a method's column rule is given at once.
+_BLOCK = 1 << 18
+
+
+class Columns:
+    """The columns of J for some leaves on one device. It takes their gradients out of `rows`, so
+    that the direction can take the place of one of them.
+
+    A column of sparse gradients is made dense over only the indices that some task touches.
+    `touched` gives those indices along the first axis, where they are already agreed, and every
+    column that it leaves out is then made dense in full.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Tensor],
+        rows: Sequence[Row],
+        touched: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        self.leaves = leaves
+        self.rows: list[Entries] = [[None] * len(leaves) for _ in rows]
+        self._sparse_indices = {leaf: indices[None] for leaf, indices in (touched or {}).items()}
+        places = {leaf: k for k, leaf in enumerate(leaves)}
+        sparse = set()
+        for entries, row in zip(self.rows, rows, strict=True):
+            for leaf in row.keys() & places.keys():
+                entry = entries[places[leaf]] = row.pop(leaf)
+                if entry.is_sparse:
+                    sparse.add(places[leaf])
+        for k in sparse:
+            if touched is None and all(entry.is_sparse for entry in self._column(k).values()):
+                self._pack_sparse(k)
+            else:
+                self._make_dense(k)
+        for k, leaf in enumerate(leaves):
+            if leaf.is_complex():
+                for task, entry in self._column(k).items():
+                    self.rows[task][k] = torch.view_as_real(entry.resolve_conj())
+
+    def _column(self, k: int) -> dict[int, Tensor]:
+        return {task: entry for task, row in enumerate(self.rows) if (entry := row[k]) is not None}
+
+    def _pack_sparse(self, k: int) -> None:
+        parts = {task: entry.coalesce() for task, entry in self._column(k).items()}
+        touched = torch.cat([part.indices() for part in parts.values()], dim=1)
+        indices, places = touched.unique(dim=1, return_inverse=True)
+        self._sparse_indices[self.leaves[k]] = indices
+        sizes = [len(part.values()) for part in parts.values()]
+        for (task, part), place in zip(parts.items(), places.split(sizes), strict=True):
+            packed = part.values().new_zeros(indices.shape[1], *part.values().shape[1:])
+            self.rows[task][k] = packed.index_copy_(0, place, part.values())
+
+    def _make_dense(self, k: int) -> None:
+        indices = self._sparse_indices.get(self.leaves[k])
+        for task, entry in self._column(k).items():
+            part = entry if indices is None else entry.index_select(0, indices[0])
+            self.rows[task][k] = part.to_dense()
+
+    def destination(self) -> Entries:
+        """An `out` that overwrites one task's gradient wherever nothing else can see that."""
+        return [self._spare_gradient(k) for k in range(len(self.rows[0]))]
+
+    def _spare_gradient(self, k: int) -> Tensor | None:
+        for row in self.rows:
+            if (entry := row[k]) is not None and entry.stride() == self.leaves[k].stride():
+                # Dropping the original leaves this alias as the one user, unless there are others.
+                entry = row[k] = entry.detach()
+                if is_sole_user_of_storage(entry):
+                    return entry
+        return None
+
+    def reduce(self, tasks: Sequence[int], rule: Callable[[Tensor], Tensor]) -> Entries:
+        """The direction that `rule` makes from blocks of the rows `tasks`."""
+        direction = self.destination()
+        for k, out in enumerate(direction):
+            if not (column := self._column(k)):
+                continue
+            model = next(iter(column.values()))
+            if out is None or not out.is_contiguous():
+                out = direction[k] = model.new_empty(model.shape)
+            zero = model.new_zeros(()).expand(model.numel())
+            flat = [column.get(task, zero).reshape(-1) for task in tasks]
+            dtype, width = torch.promote_types(model.dtype, torch.float32), _BLOCK // len(tasks)
+            for start in range(0, model.numel(), width):
+                block = torch.stack([entry[start : start + width] for entry in flat])
+                out.view(-1)[start : start + width] = rule(block.to(dtype))
+        return direction
+
+    def gradients(self, direction: Direction) -> Row:
+        """Each leaf that some task reached, with its part of the direction."""
+        row = {}
+        for leaf, gradient in zip(self.leaves, direction, strict=True):
+            if gradient is None:
+                continue
+            if leaf.is_complex():
+                gradient = torch.view_as_complex(gradient)
+            if (indices := self._sparse_indices.get(leaf)) is not None:
+                gradient = torch.sparse_coo_tensor(
+                    indices, gradient, leaf.shape, check_invariants=False, is_coalesced=True
+                )
+            row[leaf] = gradient
+        return row
+
+
+def columns_by_device(rows: Sequence[Row]) -> list[Columns]:
+    """Empties `rows` into one set of columns for each device."""
+    leaves: dict[torch.device, dict[Tensor, None]] = {}
+    for row in rows:
+        for leaf, gradient in row.items():
+            leaves.setdefault(gradient.device, {})[leaf] = None
+    return [Columns(list(group), rows) for group in leaves.values()]

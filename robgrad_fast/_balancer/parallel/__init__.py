@@ -1,0 +1,1 @@
+"""Data parallelism: where the gradients live, and what the ranks exchange."""

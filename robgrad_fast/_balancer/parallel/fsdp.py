@@ -1,0 +1,101 @@
+"""FSDP2. Each backward pass leaves this rank its shard of a row that is already averaged."""
+
+import contextlib
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from ..autograd.graph import Graph
+from ..autograd.rows import Row, add_to_grad
+from .collectives import Ranks
+from .placement import Placement
+
+
+class Sharded(Placement):
+    lockstep = "FSDP2"
+
+    def __init__(
+        self, params: list[Tensor], named: list[Tensor], model: nn.Module, ranks: Ranks
+    ) -> None:
+        super().__init__(params, named, model, ranks)
+        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        copies = {_copies_of_each_shard(param, ranks) for param in named}
+        if not self._units or len(copies) > 1:
+            raise ValueError("model must be sharded by fully_shard alone, over one device mesh")
+        self._copies = copies.pop()
+
+    def graph(self, losses: Sequence[Tensor | None]) -> Graph:
+        # Without these, a pass's gradient would be held back and added to a later task's row.
+        for unit in self._units:
+            unit.set_requires_gradient_sync(True, recurse=False)
+            unit.set_is_last_backward(True)
+        return _ShardedGraph(losses, self.params, self.named)
+
+    def whole_gram(self, gram: Tensor) -> Tensor:
+        return super().whole_gram(gram) / self._copies
+
+    def average(self, row: Row) -> Row:
+        self._divide_local_leaves(row)
+        return row
+
+    def add_to_grad(self, leaf: Tensor, gradient: Tensor) -> None:
+        if isinstance(leaf, DTensor):
+            gradient = DTensor.from_local(
+                gradient, leaf.device_mesh, leaf.placements, shape=leaf.shape, stride=leaf.stride()
+            )
+        add_to_grad(leaf, gradient)
+
+
+class _ShardedGraph(Graph):
+    """Its leaves are gathered copies, whose gradients reach the shards only under `backward`."""
+
+    _gathers = True
+
+    def __init__(
+        self, losses: Sequence[Tensor | None], params: list[Tensor], named: list[Tensor]
+    ) -> None:
+        super().__init__(losses, params, named)
+        gathered = [leaf for leaf in self.heads if not isinstance(leaf, DTensor)]
+        if any(isinstance(leaf, nn.Parameter) and leaf.grad is not None for leaf in gathered):
+            raise ValueError(_NOT_REDUCED)
+
+    def _guard(self, known: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        # A checkpoint reaches gathered copies, which cannot be told from strangers.
+        return contextlib.nullcontext()
+
+    def _harvest(self, leaves: Sequence[Tensor]) -> Row:
+        row = super()._harvest(leaves)
+        for leaf, gradient in row.items():
+            if isinstance(gradient, DTensor):
+                row[leaf] = gradient.to_local()
+            elif isinstance(leaf, nn.Parameter):
+                raise ValueError(_NOT_REDUCED)
+        return row
+
+
+_NOT_REDUCED = (
+    "the losses depend on a parameter whose gradient FSDP has not reduced: make every parameter "
+    "part of model, and accumulate with balancer.accumulate() instead of loss.backward()"
+)
+
+
+def _copies_of_each_shard(param: Tensor, ranks: Ranks) -> int:
+    if not isinstance(param, DTensor):
+        raise ValueError(
+            f"a parameter of shape {tuple(param.shape)} is not sharded: call fully_shard on the "
+            "whole model, and build the balancer after that and before the first forward pass"
+        )
+    *outer, inner = param.placements
+    if not inner.is_shard() or not all(placement.is_replicate() for placement in outer):
+        raise ValueError(
+            f"a parameter has the placements {param.placements}, but only those of fully_shard "
+            "are supported: remove tensor parallelism"
+        )
+    if param.device_mesh.size() != ranks.size:
+        raise ValueError(
+            f"model is sharded over {param.device_mesh.size()} ranks, but the balancer works over "
+            f"{ranks.size}: pass distributed=True, and the mesh's ranks as process_group"
+        )
+    return ranks.size // param.device_mesh.size(len(outer))

@@ -1,0 +1,1 @@
+"""RobGrad's step from a few products Gv, whatever the number of tasks."""

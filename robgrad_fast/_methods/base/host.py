@@ -1,0 +1,59 @@
+"""The base class of methods that compute on the CPU, wherever the gradients are."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._arguments import CPU
+from ..._types import Array
+from .hyperparameters import check_integer
+from .method import Method
+from .state import State
+
+Arrays = dict[str, Array]
+Index = Array | slice
+
+
+class HostMethod(Method):
+    """For maths that loops or branches on values, and so would wait for a device anyway. It is
+    written in NumPy, whose operations on p values take a fraction of the time of torch's."""
+
+    _on_host = True
+    _lean = True
+
+    def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        arrays = {name: value.numpy() for name, value in state.items()}
+        index = present if isinstance(present, slice) else present.numpy()
+        inputs = gram if gram.shape[0] else losses
+        return torch.from_numpy(self._weigh(inputs.numpy(), arrays, index))
+
+    def _weigh(self, inputs: Array, state: Arrays, present: Index, /) -> Array:
+        """As `weigh`, from G if the method needs it and from f if not. `state` changes in place."""
+        raise NotImplementedError
+
+    def _refuse_below(
+        self, floors: Array | float, losses: Array, present: Index, tasks: int, remedy: str
+    ) -> None:
+        if np.count_nonzero(low := losses < floors):
+            first = int(low.argmax())
+            task = self._context.label(int(np.arange(tasks)[present][first]), tasks)
+            raise ValueError(
+                f"the loss of task {task} is {losses[first]:g}, but {type(self).__name__} needs at "
+                f"least {np.broadcast_to(floors, losses.shape)[first]:g}: {remedy}"
+            )
+
+
+class RandomMethod(HostMethod):
+    """Draws from a stream of its own, which is part of the state. Equal seeds give equal draws,
+    whatever torch's seed is, so all ranks agree."""
+
+    def __init__(self, *, seed: int = 0) -> None:
+        self._seed = check_integer("seed", seed, -(2**63), 2**64 - 1)
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        signed = (self._seed + 2**63) % 2**64 - 2**63
+        return {"random": torch.tensor([signed], dtype=torch.int64, device=CPU)}
+
+
+def zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device=CPU)

@@ -1,0 +1,46 @@
+"""Methods that invert G. Their weights can be negative, and a zero gradient gets 0."""
+
+import numpy as np
+import torch
+
+from ..._types import Array
+from .host import Arrays, HostMethod, Index
+
+_EPSILON = np.finfo(np.float64).eps
+
+
+class _Spectral(HostMethod):
+    signed_weights = True
+    _share_if_all_zero = 0.0
+
+    def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
+        tasks, squares = len(gram), gram.diagonal()
+        if squares.min() > 0:
+            return self._solve(gram, np.sqrt(squares), tasks)
+        if not (kept := squares > 0).any():
+            return np.full(tasks, self._share_if_all_zero / tasks)
+        weights = np.zeros(tasks)
+        weights[kept] = self._solve(gram[kept][:, kept], np.sqrt(squares[kept]), tasks)
+        return weights
+
+    def _solve(self, gram: Array, norms: Array, tasks: int) -> Array:
+        """The weights of the gradients that are not zero, out of `tasks` in all."""
+        raise NotImplementedError
+
+    def _cosine_spectrum(self, gram: Array, norms: Array, tasks: int) -> tuple[Array, Array]:
+        """Unlike G's own, it shows the rank however far apart the norms are."""
+        return _spectrum(gram / norms / norms[:, None], tasks, tasks * self._context.noise)
+
+
+def _rescaled(values: Array, vectors: Array, norms: Array, tasks: int) -> tuple[Array, Array]:
+    """G's spectrum, from the part of the cosines' that is not noise."""
+    rows = vectors * np.sqrt(values) * norms[:, None]
+    rank, (values, vectors) = len(values), _spectrum(rows @ rows.T, tasks)
+    return values[-rank:], vectors[:, -rank:]
+
+
+def _spectrum(matrix: Array, tasks: int, noise: float = 0.0) -> tuple[Array, Array]:
+    """The eigenvalues that are above rounding, in rising order, and their vectors as columns."""
+    values, vectors = (x.numpy() for x in torch.linalg.eigh(torch.from_numpy(matrix)))
+    first = values.searchsorted(max(tasks * _EPSILON * values[-1], noise), "right")
+    return values[first:], vectors[:, first:]

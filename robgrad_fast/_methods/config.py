@@ -1,0 +1,30 @@
+"""Conflict-free inverse gradients."""
+
+import numpy as np
+
+from .._types import Array
+from .base.spectral import _Spectral
+
+
+class ConFIG(_Spectral):
+    """The direction has the same cosine with every gradient, and its length is the sum of their
+    projections on it. With the norms s and the cosines C,
+
+        a = C⁺1 / s,    w = a·Σ(Ga) / (aᵀGa)
+
+    If aᵀGa ≤ 1e-12, as for opposite gradients, w = 0.
+
+    Liu, Chu and Thuerey, "ConFIG: Towards Conflict-Free Training of Physics Informed Neural
+    Networks", 2024.
+
+    Examples:
+        >>> ConFIG()(torch.eye(2), [1.0, 1.0]).round(decimals=6).tolist()
+        [1.0, 1.0]
+    """
+
+    def _solve(self, gram: Array, norms: Array, tasks: int) -> Array:
+        values, vectors = self._cosine_spectrum(gram, norms, tasks)
+        weights: Array = vectors @ (vectors.sum(0) / values) / norms
+        products = gram @ weights
+        square = float(weights @ products)
+        return weights * (float(products.sum()) / square) if square > 1e-12 else np.zeros(len(gram))

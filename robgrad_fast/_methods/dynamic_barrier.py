@@ -1,0 +1,151 @@
+"""Dynamic barrier gradient descent."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .._arguments import Values
+from .._transfer import upload
+from .._types import BarrierResult
+from .base.hyperparameters import PerTask, check_number, check_positive
+from .base.method import Method
+from .base.state import State
+
+# An absent constraint's loss. Its zero row then gives φ = 0, whatever its bound.
+_UNMET = torch.inf
+
+# The share of the constraints' trace with which `barrier_qp` trades off a conflict.
+_CONFLICT_RIDGE = 1e-4
+
+
+class DynamicBarrier(Method):
+    """Minimises `losses[0]` while each of `losses[1:]` stays under its bound.
+
+    The direction is the one nearest to the objective's gradient that lowers constraint i at the
+    rate φᵢ = min(α(fᵢ − boundᵢ), β‖gᵢ‖²) or faster. Its weights are (1, μ), with μ from
+    `rf.barrier_qp`. A finite step, or Adam, can overshoot a bound.
+
+    Gong, Liu and Liu, "Automatic and Harmless Regularization with Constrained and Lexicographic
+    Optimization: A Dynamic Barrier Approach", 2021.
+
+    Args:
+        bounds: One for each constraint. With a dict by task name, for use in a `Balancer`, the
+            objective is the one task that has no bound.
+        alpha: How fast a constraint is driven to its bound, and may approach it from inside.
+        beta: Limits that to β times the rate of plain descent on the constraint.
+
+    Examples:
+        >>> barrier = DynamicBarrier([0.5])
+        >>> barrier(torch.eye(2), [3.0, 1.0]).tolist(), bool(barrier.feasible)
+        ([1.0, 0.5], True)
+    """
+
+    _lean = True
+
+    def __init__(
+        self, bounds: float | Values | Mapping[str, float], *, alpha: float = 1.0, beta: float = 1.0
+    ) -> None:
+        self._names = tuple(bounds) if isinstance(bounds, Mapping) else None
+        if isinstance(bounds, Mapping):
+            bounds = list(bounds.values())
+        elif isinstance(bounds, (int, float)):
+            bounds = [bounds]
+        self._bounds = PerTask("bounds", bounds, signed=True)
+        self._alpha, self._beta = check_positive("alpha", alpha), check_positive("beta", beta)
+        self._bounded = True
+
+    @classmethod
+    def lexicographic(
+        cls, lower_bound: float | None = 0.0, *, alpha: float = 1.0, beta: float = 1.0
+    ) -> "DynamicBarrier":
+        """Minimises `losses[0]` among the minimisers of `losses[1]`.
+
+        `lower_bound` is one of `losses[1]`. If none is known, None uses φ = β‖g₁‖².
+        """
+        bound = 0.0 if lower_bound is None else check_number("lower_bound", lower_bound, -torch.inf)
+        barrier = cls([bound], alpha=alpha, beta=beta)
+        barrier._bounded = lower_bound is not None
+        return barrier
+
+    @property
+    def kkt(self) -> Tensor | None:
+        """The last good step's ‖d‖² + Σ max(φ, 0) + Σ μ·max(−φ, 0), which is 0 at a KKT point."""
+        return self._memory.tensors["kkt"].clone() if self._memory else None
+
+    @property
+    def feasible(self) -> Tensor | None:
+        """Whether some direction could meet all the rates φ in the last good step. This does not
+        say that the losses are under their bounds."""
+        return self._memory.tensors["feasible"].clone() if self._memory else None
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        if self._names is None and tasks != self._bounds.count + 1:
+            raise ValueError(
+                f"losses must be the objective and one for each of the {self._bounds.count} "
+                f"bounds, got {tasks} tasks"
+            )
+        kkt = torch.full((), torch.nan, dtype=torch.float64, device=device)
+        return {"kkt": kkt, "feasible": kkt.new_zeros((), dtype=torch.bool)}
+
+    def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        if isinstance(present, slice) and self._names is None:
+            return self._solve(gram, losses, state)
+        # Into the order (objective, constraints). An absent task is left a zero row, which asks for
+        # nothing, so the host need not know which one it is.
+        tasks, places = self._bounds.count + 1, self._places(gram.device)[present]
+        rows, values = gram.new_zeros(tasks, tasks), gram.new_full((tasks,), _UNMET)
+        rows[places[:, None], places], values[places] = gram, losses
+        return self._solve(rows, values, state)[places]
+
+    def _solve(self, gram: Tensor, losses: Tensor, state: State) -> Tensor:
+        phi = self._beta * gram.diagonal()[1:]
+        if self._bounded:
+            excess = losses[1:] - self._bounds.of(slice(None), gram.device)
+            phi = phi.minimum(self._alpha * excess)
+        multipliers, state["feasible"] = self._multipliers(gram, phi)
+        weights = torch.nn.functional.pad(multipliers, (1, 0), value=1.0)
+        slack = phi.where(phi > 0, -multipliers * phi)
+        state["kkt"] = (weights @ gram @ weights).clamp(min=0) + slack.sum()
+        return weights
+
+    def _multipliers(self, gram: Tensor, phi: Tensor) -> BarrierResult:
+        """`barrier_qp` takes G as exact. If it comes from float32 gradients, rounding can open a
+        way between conflicting constraints, with multipliers of 1e7 and a direction of noise."""
+        kernels = self._kernels(gram.device)
+        found, feasible = result = kernels.barrier_qp(gram, phi)
+        if not self._context.rough or len(phi) < 2:
+            return result
+        squares = gram.diagonal()[1:]
+        extent = found @ squares.sqrt()  # the length of Σμᵢgᵢ if nothing cancelled
+        cancelled = found @ gram[1:, 1:] @ found < 2 * self._context.noise * extent.square()
+        if cancelled.is_cpu and not cancelled:
+            return result
+        # On a device the verdict is not awaited: without a conflict, the ridge is 0.
+        ridge = (_CONFLICT_RIDGE * squares.sum()) * (cancelled & (squares > 0))
+        found, _ = kernels.barrier_qp(gram + torch.nn.functional.pad(ridge, (1, 0)).diag(), phi)
+        return BarrierResult(found, feasible & ~cancelled)
+
+    def _places(self, device: torch.device) -> Tensor:
+        """Each task's row in the QP."""
+        if self._names is None:
+            return torch.arange(self._bounds.count + 1, device=device)
+        tasks = self._context.names
+        if tasks is None:
+            raise ValueError("bounds by name need a Balancer with named tasks: give a list instead")
+        if unknown := set(self._names).difference(tasks):
+            raise ValueError(f"bounds names {unknown.pop()!r}, but the tasks are {tasks}")
+        if len(free := [task for task in tasks if task not in self._names]) != 1:
+            raise ValueError(
+                f"exactly one task, the objective, must have no bound, but these have none: {free}"
+            )
+        return _places_on(device, tasks, (*free, *self._names))
+
+
+@functools.cache  # so that a step copies nothing to the device
+def _places_on(
+    device: torch.device, tasks: tuple[str | int, ...], order: tuple[str | int, ...]
+) -> Tensor:
+    places = torch.tensor([order.index(task) for task in tasks], device="cpu")
+    return upload(places, device)

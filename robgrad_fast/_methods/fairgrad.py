@@ -1,0 +1,27 @@
+"""Fair resource allocation among the tasks."""
+
+from .._extension import _C
+from .._types import Array
+from .base.host import Arrays, HostMethod, Index
+from .base.hyperparameters import check_number
+
+
+class FairGrad(HostMethod):
+    """The w > 0 with Gw = w^(−1/α), which is α-fair among the tasks' rates of progress.
+
+    `alpha` goes from 0.05 to 20. At 1 this is Nash-MTL without clipping, and larger values approach
+    MGDA's direction. A zero gradient gets the weight 0, and all tasks do if some convex combination
+    of the other gradients vanishes.
+
+    Ban and Ji, "Fair Resource Allocation in Multi-Task Learning", 2024.
+
+    Examples:
+        >>> FairGrad()(8 * torch.eye(2), [1.0, 1.0]).round(decimals=6).tolist()
+        [0.25, 0.25]
+    """
+
+    def __init__(self, *, alpha: float = 2.0) -> None:
+        self._alpha = check_number("alpha", alpha, 0.05, 20)
+
+    def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
+        return _C.fair_weights(gram, self._alpha, self._context.noise)

@@ -1,0 +1,48 @@
+"""MGDA, solved every few steps."""
+
+import torch
+from torch import Tensor
+
+from .._backends import select
+from .base.host import zeros
+from .base.hyperparameters import check_integer
+from .base.method import Method
+from .base.shares import equal_shares, shares_among
+from .base.state import State
+from .mgda import _min_norm
+
+
+class PSMGD(Method):
+    """Solves MGDA at steps 0, `period`, 2·`period`, … and reuses its weights in between, where a
+    step costs one backward pass.
+
+    Xu, Ju, Liu and Yang, "PSMGD: Periodic Stochastic Multi-Gradient Descent", 2025.
+
+    Examples:
+        >>> method = PSMGD()
+        >>> method(torch.eye(2), [1.0, 1.0]).tolist(), method.needs_gram
+        ([0.5, 0.5], False)
+    """
+
+    _on_host = True  # the balancer must know the count of good steps before it starts one
+    _lean = True
+
+    def __init__(self, *, period: int = 8) -> None:
+        self._period = check_integer("period", period)
+
+    @property
+    def needs_gram(self) -> bool:  # type: ignore[override]
+        return not self._memory or self._memory.tensors["step"].item() % self._period == 0
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        return {"weights": equal_shares(tasks, device), "step": zeros()}
+
+    def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        state["step"] += 1
+        if not gram.numel():
+            return shares_among(state["weights"], present).clone()
+        weights = _min_norm(select("cpu", gram.device), gram, losses)
+        # Unlike `redivide`, this keeps the answer even if an absent task had all the weight.
+        kept = state["weights"]
+        kept.fill_(1 / len(kept))[present] = weights * (len(weights) / len(kept))
+        return weights

@@ -1,0 +1,22 @@
+"""The plain mean."""
+
+import torch
+from torch import Tensor
+
+from .base.method import Method
+from .base.state import State
+
+
+class Uniform(Method):
+    """The mean of the losses that are present: w = 1/p. Their plain sum is p times this.
+
+    Examples:
+        >>> Uniform()(None, [3.0, 1.0]).tolist()
+        [0.5, 0.5]
+    """
+
+    needs_gram = False
+    _infallible = True
+
+    def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        return torch.full_like(losses, 1 / losses.numel())
