@@ -11,6 +11,7 @@ from transformers import AutoModel, ResNetConfig, ResNetModel
 
 import robgrad_fast as rf
 from robgrad_fast._timing import best_times
+from robgrad_fast.integrations._adapter import accumulated_rows
 from tests.cluster import Cluster
 
 from .memory import peak_bytes
@@ -102,7 +103,7 @@ def one_rank(rank: int, size: int, name: str, tasks: int) -> dict[str, object]:
     sharded = fully_shard(Network(name, tasks), mesh=init_device_mesh("cpu", (size,)))
     balancer = balancer_for(sharded, sharded)
     balancer.accumulate(sharded())  # which leaves J with the balancer
-    storages = [entry.untyped_storage() for r in balancer._pending[0].rows for entry in r.values()]
+    storages = [x.untyped_storage() for row in accumulated_rows(balancer) for x in row.values()]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     return {
         "model": name,

@@ -99,7 +99,7 @@ def product(losses: Tensor, params: list[Tensor], weights: Tensor, scale: float)
     traits = Traits(graph, losses.device)
     products = Products(graph, traits, range(TASKS), weights * scale, params)
     square = rf.gram([list(products.row.values())])[0, 0]
-    return products.times(products.row, square) / scale
+    return products.jvp(products.row, square) / scale
 
 
 def check(

@@ -2,7 +2,7 @@
 
 from . import _pickles, metrics, reference, schedules
 from ._balancer.balancer import Balancer
-from ._balancer.steps.matrix_free.step import MatrixFree
+from ._balancer.steps.matrix_free.settings import MatrixFree
 from ._functional import barrier_qp, combine, gram, robgrad, simplex_qp
 from ._methods.aligned_mtl import AlignedMTL
 from ._methods.auto_robgrad import AutoRobGrad
@@ -31,6 +31,7 @@ from ._methods.stch import STCH
 from ._methods.uniform import Uniform
 from ._methods.upgrad import UPGrad
 from ._methods.uw import UW
+from ._warnings import BalancerWarning
 
 _pickles.register_old_modules()
 
@@ -48,6 +49,7 @@ __all__ = [
     "AlignedMTL",
     "AutoRobGrad",
     "Balancer",
+    "BalancerWarning",
     "CAGrad",
     "ConFIG",
     "Constant",

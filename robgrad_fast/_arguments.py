@@ -49,6 +49,13 @@ def tasks_and_device(J: Jacobian) -> tuple[int, torch.device | None]:
     return tasks, None
 
 
+def is_floating(value: object) -> bool:
+    """Whether `check_floating` would pass it."""
+    return (
+        isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES and value.layout == torch.strided
+    )
+
+
 def check_floating(name: str, value: object, *, any_layout: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

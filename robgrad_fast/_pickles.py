@@ -9,9 +9,9 @@ _MOVED = {
     "_balancer.backoff": {"Backoff": "_balancer.steps.matrix_free.backoff.Backoff"},
     "_balancer.matrix_free": {
         "MatrixFree": "MatrixFree",
-        "Verdicts": "_balancer.steps.matrix_free.step.Verdicts",
+        "Verdicts": "_balancer.steps.matrix_free.gram_operator.ProbeCache",
     },
-    "_balancer.setting": {"Setting": "_balancer.inputs.parameters.Setting"},
+    "_balancer.setting": {"Setting": "_balancer.inputs.parameters.Parameters"},
     "_methods.barrier": {"DynamicBarrier": "DynamicBarrier"},
     "_methods.context": {"Context": "_methods.base.context.Context"},
     "_methods.dual_cone": {"DualProj": "DualProj", "UPGrad": "UPGrad"},

@@ -12,6 +12,7 @@ Direction = Tensor | list[Tensor | None]
 Out = Tensor | JacobianRow | None
 Coefficient = float | Tensor
 Array = NDArray[Any]
+TaskNames = tuple[str | int, ...]  # tasks without names go by their positions
 
 
 class RobGradResult(NamedTuple):

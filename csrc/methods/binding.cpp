@@ -4,7 +4,6 @@
 #include <pybind11/numpy.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "../binding/operands.h"
 #include "methods.h"
@@ -50,33 +49,9 @@ Array to_array(const Vector& values) {
   return array;
 }
 
-// The side of a finite float64 CPU tensor with `dims` equal sides and no gradient; otherwise 0.
-int64_t plain_side(py::handle object, int dims) try {
-  static const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  if (!torch().tensor_type.is(py::type::handle_of(object))) return 0;
-  TensorReader reader;
-  const Tensor tensor = reader.read(object, {"tensor"});
-  if (tensor.device != 0 || tensor.dtype != Dtype::float64 || tensor.dims != dims ||
-      tensor.shape[0] != tensor.shape[dims - 1] || tensor.shape[0] > kMostTasks ||
-      !tensor.object.is(object) || object.attr(requires_grad).ptr() != Py_False) {
-    return 0;
-  }
-  const int64_t side = tensor.shape[0], stride = tensor.strides[dims - 1];
-  bool finite = true;
-  for (int64_t i = 0; i < (dims == 2 ? side : 1); ++i) {
-    const double* row = reinterpret_cast<const double*>(tensor.data) + i * tensor.strides[0];
-    for (int64_t j = 0; j < side; ++j) finite &= std::isfinite(row[j * stride]);
-  }
-  return finite ? side : 0;
-} catch (const py::builtin_exception&) {
-  return 0;
-}
-
 }  // namespace
 
 void bind_methods(py::module_& module) {
-  module.def("plain_vector", [](py::handle vector) { return plain_side(vector, 1); });
-  module.def("plain_matrix", [](py::handle matrix) { return plain_side(matrix, 2); });
   module.def("cagrad",
              [](const Array& gram, double c) { return to_array(cagrad(as_matrix(gram), c)); });
   module.def("fair_weights", [](const Array& gram, double alpha, double noise) {

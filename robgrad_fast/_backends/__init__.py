@@ -2,10 +2,10 @@
 
 import functools
 import importlib.util
-import warnings
 
 import torch
 
+from .._warnings import warn
 from .backend import Backend, SimplexProblem
 from .cpu import CpuBackend
 from .portable import PortableBackend
@@ -43,7 +43,7 @@ def _for_cuda(device: torch.device) -> Backend:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(f"robgrad_fast: {message}", stacklevel=2)
+    warn(f"robgrad_fast: {message}")
 
 
 @functools.cache

@@ -3,10 +3,10 @@
 import numpy as np
 
 from .._types import Array
-from .base.spectral import _rescaled, _Spectral, _spectrum
+from .base.spectral import SpectralMethod, rescaled_spectrum, spectrum
 
 
-class AlignedMTL(_Spectral):
+class AlignedMTL(SpectralMethod):
     """Shrinks every singular value of J to the smallest, and takes the mean gradient. With
     G = V·diag(m)·Vᵀ over the eigenvalues that are not zero, and u = 1/p,
 
@@ -17,6 +17,7 @@ class AlignedMTL(_Spectral):
     Senushkin et al., "Independent Component Alignment for Multi-Task Learning", 2023.
 
     Examples:
+        >>> import torch
         >>> AlignedMTL()(torch.tensor([[1.0, 0.0], [0.0, 4.0]]), [1.0, 1.0]).tolist()
         [0.5, 0.25]
     """
@@ -24,9 +25,11 @@ class AlignedMTL(_Spectral):
     _share_if_all_zero = 1.0
 
     def _solve(self, gram: Array, norms: Array, tasks: int) -> Array:
-        values, vectors = _spectrum(gram, tasks)
+        values, vectors = spectrum(gram, tasks)
         if values[0] <= tasks * self._context.noise * values[-1]:
             # This may be noise, which would shrink the whole direction to its own size.
-            values, vectors = _rescaled(*self._cosine_spectrum(gram, norms, tasks), norms, tasks)
+            values, vectors = rescaled_spectrum(
+                *self._cosine_spectrum(gram, norms, tasks), norms, tasks
+            )
         weights: Array = vectors @ (vectors.sum(0) * np.sqrt(values[0] / values)) / tasks
         return weights

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._types import AVERAGES, AutoProblem, AutoSolution
 from .base.gradients import TaskGradients
-from .base.hyperparameters import ByTask, PerTask
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask
 from .base.method import Method
 from .base.presence import Presence
 from .base.shares import equal_shares, redivide, shares_among
@@ -47,6 +47,9 @@ class AutoRobGrad(Method):
         [0.567, 0.433]
     """
 
+    aim = Hyperparameter()
+    priority = Hyperparameter()
+
     def __init__(
         self, aim: Literal["all", "worst"] = "all", *, priority: ByTask | None = None
     ) -> None:
@@ -55,16 +58,6 @@ class AutoRobGrad(Method):
         self._aim = aim
         self._priority = None if priority is None else PerTask.positive("priority", priority, 1.0)
         self.needs_gram = aim == "all"
-
-    @property
-    def aim(self) -> Literal["all", "worst"]:
-        """As given. It cannot be set."""
-        return self._aim
-
-    @property
-    def priority(self) -> list[float] | dict[str | int, float] | None:
-        """As given. It cannot be set."""
-        return self._priority.given() if self._priority else None
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         if self._priority:

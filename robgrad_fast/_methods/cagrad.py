@@ -5,7 +5,7 @@ import numpy as np
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index
-from .base.hyperparameters import check_number
+from .base.hyperparameters import Hyperparameter, check_number
 
 
 class CAGrad(HostMethod):
@@ -24,12 +24,14 @@ class CAGrad(HostMethod):
         [0.75, 0.75]
     """
 
+    c = Hyperparameter()
+
     def __init__(self, *, c: float = 0.4) -> None:
         self._c = check_number("c", c)
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         weights = _C.cagrad(gram, self._c)
-        if self._context.rough and weights.any():
+        if self._context.low_precision and weights.any():
             # From float32 gradients, vᵀGv can be nothing but rounding and still pass 1e-8·trace(G).
             excess = weights - 1 / len(weights)  # a multiple of v
             extent = excess @ np.sqrt(gram.diagonal().clip(min=0))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from .._types import Array
-from .base.spectral import _Spectral
+from .base.spectral import SpectralMethod
 
 
-class ConFIG(_Spectral):
+class ConFIG(SpectralMethod):
     """The direction has the same cosine with every gradient, and its length is the sum of their
     projections on it. With the norms s and the cosines C,
 
@@ -18,6 +18,7 @@ class ConFIG(_Spectral):
     Networks", 2024.
 
     Examples:
+        >>> import torch
         >>> ConFIG()(torch.eye(2), [1.0, 1.0]).round(decimals=6).tolist()
         [1.0, 1.0]
     """

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .base.hyperparameters import ByTask, PerTask
+from .._types import TaskNames
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask
 from .base.method import Method
 from .base.state import State
 
@@ -17,7 +18,8 @@ class Constant(Method):
     """
 
     needs_gram = False
-    _infallible = True
+
+    weights = Hyperparameter()
 
     def __init__(self, weights: ByTask) -> None:
         self._weights = PerTask("weights", weights, signed=True)
@@ -28,7 +30,10 @@ class Constant(Method):
         return {}
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
-        weights = self._in_order(self._weights)
-        if losses.is_cpu and isinstance(present, slice):
-            return torch.from_numpy(weights.array.copy())  # quicker than clone()
-        return weights.of(present, losses.device).clone()
+        return self._in_order(self._weights).of(present, losses.device).clone()
+
+    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+        if not self._weighs_as(Constant):
+            return None
+        self._weights.check(len(tasks))
+        return self._weights.ordered(tasks).of(slice(None), device)

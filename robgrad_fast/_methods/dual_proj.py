@@ -1,9 +1,9 @@
 """The mean gradient, projected so that it conflicts with no task."""
 
-from .base.dual_cone import _DualCone
+from .base.dual_cone import DualConeMethod
 
 
-class DualProj(_DualCone):
+class DualProj(DualConeMethod):
     """Projects the mean gradient. With H = G/trace(G) + ridge·I and the preference u,
 
         w = argmin wᵀHw over w ≥ u
@@ -13,6 +13,7 @@ class DualProj(_DualCone):
     After Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning", 2017.
 
     Examples:
+        >>> import torch
         >>> DualProj(preference=[0.75, 0.25])(torch.eye(2), [1.0, 1.0]).tolist()
         [0.75, 0.25]
     """

@@ -6,7 +6,7 @@ import torch
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index, zeros
-from .base.hyperparameters import check_integer, check_positive
+from .base.hyperparameters import Hyperparameter, check_integer, check_positive
 from .base.state import State
 
 
@@ -27,7 +27,9 @@ class DWA(HostMethod):
     """
 
     needs_gram = False
-    _infallible = True
+
+    window = Hyperparameter()
+    temperature = Hyperparameter()
 
     def __init__(self, *, window: int = 25, temperature: float = 2.0) -> None:
         self._window = check_integer("window", window)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._arguments import Values
 from .._transfer import upload
-from .._types import BarrierResult
-from .base.hyperparameters import PerTask, check_number, check_positive
+from .._types import BarrierResult, TaskNames
+from .base.hyperparameters import Hyperparameter, PerTask, check_number, check_positive
 from .base.method import Method
 from .base.state import State
 
@@ -42,7 +42,9 @@ class DynamicBarrier(Method):
         ([1.0, 0.5], True)
     """
 
-    _lean = True
+    bounds = Hyperparameter(lambda self: self._given_bounds())
+    alpha = Hyperparameter()
+    beta = Hyperparameter()
 
     def __init__(
         self, bounds: float | Values | Mapping[str, float], *, alpha: float = 1.0, beta: float = 1.0
@@ -55,6 +57,12 @@ class DynamicBarrier(Method):
         self._bounds = PerTask("bounds", bounds, signed=True)
         self._alpha, self._beta = check_positive("alpha", alpha), check_positive("beta", beta)
         self._bounded = True
+
+    def _given_bounds(self) -> list[float] | dict[str, float] | None:
+        if not self._bounded:
+            return None
+        values: list[float] = self._bounds.array.tolist()
+        return values if self._names is None else dict(zip(self._names, values, strict=True))
 
     @classmethod
     def lexicographic(
@@ -115,14 +123,14 @@ class DynamicBarrier(Method):
         way between conflicting constraints, with multipliers of 1e7 and a direction of noise."""
         kernels = self._kernels(gram.device)
         found, feasible = result = kernels.barrier_qp(gram, phi)
-        if not self._context.rough or len(phi) < 2:
+        if not self._context.low_precision or len(phi) < 2:
             return result
         squares = gram.diagonal()[1:]
         extent = found @ squares.sqrt()  # the length of Σμᵢgᵢ if nothing cancelled
         cancelled = found @ gram[1:, 1:] @ found < 2 * self._context.noise * extent.square()
         if cancelled.is_cpu and not cancelled:
             return result
-        # On a device the verdict is not awaited: without a conflict, the ridge is 0.
+        # On a device the answer is not awaited: without a conflict, the ridge is 0.
         ridge = (_CONFLICT_RIDGE * squares.sum()) * (cancelled & (squares > 0))
         found, _ = kernels.barrier_qp(gram + torch.nn.functional.pad(ridge, (1, 0)).diag(), phi)
         return BarrierResult(found, feasible & ~cancelled)
@@ -144,8 +152,6 @@ class DynamicBarrier(Method):
 
 
 @functools.cache  # so that a step copies nothing to the device
-def _places_on(
-    device: torch.device, tasks: tuple[str | int, ...], order: tuple[str | int, ...]
-) -> Tensor:
+def _places_on(device: torch.device, tasks: TaskNames, order: TaskNames) -> Tensor:
     places = torch.tensor([order.index(task) for task in tasks], device="cpu")
     return upload(places, device)

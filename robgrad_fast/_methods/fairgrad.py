@@ -3,7 +3,7 @@
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index
-from .base.hyperparameters import check_number
+from .base.hyperparameters import Hyperparameter, check_number
 
 
 class FairGrad(HostMethod):
@@ -16,9 +16,12 @@ class FairGrad(HostMethod):
     Ban and Ji, "Fair Resource Allocation in Multi-Task Learning", 2024.
 
     Examples:
+        >>> import torch
         >>> FairGrad()(8 * torch.eye(2), [1.0, 1.0]).round(decimals=6).tolist()
         [0.25, 0.25]
     """
+
+    alpha = Hyperparameter()
 
     def __init__(self, *, alpha: float = 2.0) -> None:
         self._alpha = check_number("alpha", alpha, 0.05, 20)

@@ -13,7 +13,7 @@ from .._extension import _C
 from .._types import Array
 from .base.adam import adam_state, adam_step
 from .base.host import Arrays, HostMethod, Index, zeros
-from .base.hyperparameters import ByTask, PerTask, check_number
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.state import State
 
 Scalars = Tensor | Sequence[Tensor | float | None] | Mapping[Any, Tensor | float | None]
@@ -39,6 +39,10 @@ class FAMO(HostMethod):
     """
 
     needs_gram = False
+
+    min_losses = Hyperparameter(lambda self: self._floors)
+    lr = Hyperparameter()
+    weight_decay = Hyperparameter()
 
     def __init__(
         self, *, min_losses: float | ByTask = 0.0, lr: float = 0.025, weight_decay: float = 1e-3
@@ -74,7 +78,9 @@ class FAMO(HostMethod):
                 raise ValueError(f"counts must not be negative, got {given.tolist()}")
             amounts *= given
         totals = torch.stack([values.where(amounts > 0, 0.0) * amounts, amounts])
-        sums, amounts = self._context.total(totals) if self._context.total else totals
+        sums, amounts = (
+            self._context.sum_over_ranks(totals) if self._context.sum_over_ranks else totals
+        )
         if sums.isfinite().all():
             present = np.flatnonzero(amounts.numpy())
             gaps = self._gaps((sums / amounts).numpy()[present], present, tasks)

@@ -27,6 +27,8 @@ class GradDrop(RandomMethod):
         [1.0, 1.0]
     """
 
+    _has_weights = False
+
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         return np.ones(len(gram))
 
@@ -39,7 +41,7 @@ class GradDrop(RandomMethod):
                 "weights: subclass rf.Method instead"
             )
         seed = _C.random_seed(state["random"].numpy())
-        weights = self(gradients.gram(), losses, present=presence.argument)
+        weights = self._weights_in_step(gradients.gram(), losses, presence, state)
         if weights.isnan().any():
             gradients.combine(weights)
             return weights

@@ -5,7 +5,7 @@ import torch
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, Index, RandomMethod, zeros
-from .base.hyperparameters import check_number
+from .base.hyperparameters import Hyperparameter, check_number
 from .base.state import State
 
 
@@ -19,6 +19,8 @@ class GradVac(RandomMethod):
         >>> GradVac()(torch.eye(2), [1.0, 1.0]).tolist()
         [1.0, 1.0]
     """
+
+    beta = Hyperparameter()
 
     def __init__(self, *, beta: float = 0.5, seed: int = 0) -> None:
         super().__init__(seed=seed)

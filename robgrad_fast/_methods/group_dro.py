@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base.hyperparameters import ByTask, PerTask, check_number
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.method import Method
 from .base.state import State
 
@@ -29,6 +29,10 @@ class GroupDRO(Method):
     """
 
     needs_gram = False
+
+    lr = Hyperparameter()
+    adjustment = Hyperparameter()
+    group_sizes = Hyperparameter()
 
     def __init__(
         self, *, lr: float = 0.01, adjustment: float = 0.0, group_sizes: ByTask | None = None

@@ -3,10 +3,10 @@
 import numpy as np
 
 from .._types import Array
-from .base.spectral import _rescaled, _Spectral
+from .base.spectral import SpectralMethod, rescaled_spectrum
 
 
-class IMTLG(_Spectral):
+class IMTLG(SpectralMethod):
     """The direction has the same projection on every unit gradient. With the norms s,
 
         w = G⁺s / Σ(G⁺s)
@@ -16,6 +16,7 @@ class IMTLG(_Spectral):
     Liu et al., "Towards Impartial Multi-Task Learning", 2021.
 
     Examples:
+        >>> import torch
         >>> IMTLG()(torch.tensor([[1.0, 0.0], [0.0, 9.0]]), [1.0, 1.0]).round(decimals=6).tolist()
         [0.75, 0.25]
     """
@@ -25,7 +26,7 @@ class IMTLG(_Spectral):
         if len(values) == len(gram):
             weights: Array = vectors @ (vectors.sum(0) / values) / norms
         else:  # the cosines give G's inverse, but not its pseudo-inverse
-            values, vectors = _rescaled(values, vectors, norms, tasks)
+            values, vectors = rescaled_spectrum(values, vectors, norms, tasks)
             weights = vectors @ (norms @ vectors / values)
         total = float(weights.sum())
         return weights / total if abs(total) * norms.max() >= 1e-12 else np.zeros(len(gram))

@@ -20,11 +20,9 @@ class MGDA(Method):
         [0.75, 0.25]
     """
 
-    _lean = True
-
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
-        return _min_norm(self._kernels(gram.device), gram, losses)
+        return min_norm_weights(self._kernels(gram.device), gram, losses)
 
 
-def _min_norm(backend: Backend, gram: Tensor, losses: Tensor) -> Tensor:
+def min_norm_weights(backend: Backend, gram: Tensor, losses: Tensor) -> Tensor:
     return backend.simplex_qp(gram, SimplexProblem(torch.zeros_like(losses), None, 1.0, 0.0))

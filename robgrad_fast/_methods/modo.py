@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .base.hyperparameters import check_number
+from .base.hyperparameters import Hyperparameter, check_number
 from .base.shares import redivide, shares_among
 from .base.state import State
-from .base.stochastic import _Stochastic
+from .base.stochastic import StochasticMethod
 
 
-class MoDo(_Stochastic):
+class MoDo(StochasticMethod):
     """One projected gradient step towards MGDA's weights, which start at 1/p:
 
         w = projection onto the simplex of w − γ(Gw + ρw)
@@ -25,6 +25,10 @@ class MoDo(_Stochastic):
     """
 
     _batches = 2
+
+    gamma = Hyperparameter()
+    rho = Hyperparameter()
+    independent_batches = Hyperparameter()
 
     def __init__(
         self, *, gamma: float = 0.1, rho: float = 0.1, independent_batches: bool = False

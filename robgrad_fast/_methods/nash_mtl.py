@@ -8,7 +8,7 @@ import torch
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index, zeros
-from .base.hyperparameters import check_integer, check_number
+from .base.hyperparameters import Hyperparameter, check_integer, check_number
 from .base.state import State
 
 
@@ -28,6 +28,9 @@ class NashMTL(HostMethod):
         >>> NashMTL(max_norm=None)(4 * torch.eye(2), [1.0, 1.0]).round(decimals=6).tolist()
         [0.5, 0.5]
     """
+
+    max_norm = Hyperparameter(lambda self: None if self._max_norm == math.inf else self._max_norm)
+    period = Hyperparameter()
 
     def __init__(self, *, max_norm: float | None = 1.0, period: int = 1) -> None:
         unlimited = max_norm in (None, 0, math.inf)

@@ -15,6 +15,7 @@ class PCGrad(RandomMethod):
     Yu et al., "Gradient Surgery for Multi-Task Learning", 2020.
 
     Examples:
+        >>> import torch
         >>> PCGrad()(torch.tensor([[1.0, -1.0], [-1.0, 2.0]]), [1.0, 1.0]).tolist()
         [2.0, 1.5]
     """

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from .._backends import select
 from .base.host import zeros
-from .base.hyperparameters import check_integer
+from .base.hyperparameters import Hyperparameter, check_integer
 from .base.method import Method
 from .base.shares import equal_shares, shares_among
 from .base.state import State
-from .mgda import _min_norm
+from .mgda import min_norm_weights
 
 
 class PSMGD(Method):
@@ -25,7 +25,8 @@ class PSMGD(Method):
     """
 
     _on_host = True  # the balancer must know the count of good steps before it starts one
-    _lean = True
+
+    period = Hyperparameter()
 
     def __init__(self, *, period: int = 8) -> None:
         self._period = check_integer("period", period)
@@ -41,7 +42,7 @@ class PSMGD(Method):
         state["step"] += 1
         if not gram.numel():
             return shares_among(state["weights"], present).clone()
-        weights = _min_norm(select("cpu", gram.device), gram, losses)
+        weights = min_norm_weights(select("cpu", gram.device), gram, losses)
         # Unlike `redivide`, this keeps the answer even if an absent task had all the weight.
         kept = state["weights"]
         kept.fill_(1 / len(kept))[present] = weights * (len(weights) / len(kept))

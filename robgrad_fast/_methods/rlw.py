@@ -19,7 +19,6 @@ class RLW(RandomMethod):
     """
 
     needs_gram = False
-    _infallible = True
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         return torch.from_numpy(_C.random_softmax(state["random"].numpy(), losses.numel()))

@@ -10,7 +10,7 @@ from .._arguments import check_coefficient
 from .._backends import SimplexProblem
 from .._types import Coefficient
 from .base.gradients import TaskGradients
-from .base.hyperparameters import ByTask, PerTask
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask
 from .base.method import Method
 from .base.presence import Presence
 from .base.shares import equal_shares, redivide, shares_among
@@ -40,7 +40,9 @@ class RobGrad(Method):
         [0.75, 0.25]
     """
 
-    _lean = True
+    alpha = Hyperparameter()
+    beta = Hyperparameter()
+    loss_scales = Hyperparameter(lambda self: "initial" if self._learns_scales else self._scales)
 
     def __init__(
         self,
@@ -65,16 +67,6 @@ class RobGrad(Method):
         vars(self).update(attributes)
         if isinstance(scales := attributes.get("_scales"), Tensor):  # as release 0.1 pickled them
             self._scales = PerTask.positive("loss_scales", scales)
-
-    @property
-    def alpha(self) -> Coefficient | Schedule:
-        """As given. It cannot be set: to vary it, give a function of the step."""
-        return self._alpha
-
-    @property
-    def beta(self) -> Coefficient | Schedule:
-        """As `alpha`."""
-        return self._beta
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         if self._scales is not None:

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .base.hyperparameters import check_integer, check_number
+from .base.hyperparameters import Hyperparameter, check_integer, check_number
 from .base.shares import redivide, shares_among
 from .base.state import State
-from .base.stochastic import _Stochastic
+from .base.stochastic import StochasticMethod
 
 
-class SDMGrad(_Stochastic):
+class SDMGrad(StochasticMethod):
     """MGDA drawn towards the mean gradient. With u = 1/p, and A = G over the square of the mean
     gradient norm, v starts at u and each step repeats `iterations` times, from m = 0,
 
@@ -27,6 +27,12 @@ class SDMGrad(_Stochastic):
     """
 
     _batches = 3
+
+    lr = Hyperparameter(lambda self: self._descent[0])
+    momentum = Hyperparameter(lambda self: self._descent[1])
+    iterations = Hyperparameter(lambda self: self._descent[2])
+    lambda_ = Hyperparameter(lambda self: self._lambda)
+    independent_batches = Hyperparameter()
 
     def __init__(
         self,

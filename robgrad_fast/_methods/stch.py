@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base.hyperparameters import ByTask, PerTask, check_positive
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_positive
 from .base.method import Method
 from .base.state import State
 
@@ -26,7 +26,10 @@ class STCH(Method):
     """
 
     needs_gram = False
-    _lean = True
+
+    mu = Hyperparameter()
+    preference = Hyperparameter()
+    ideal = Hyperparameter()
 
     def __init__(
         self, *, mu: float = 1.0, preference: ByTask | None = None, ideal: ByTask | None = None

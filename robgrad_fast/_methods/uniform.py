@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._types import TaskNames
 from .base.method import Method
+from .base.shares import equal_shares
 from .base.state import State
 
 
@@ -16,7 +18,9 @@ class Uniform(Method):
     """
 
     needs_gram = False
-    _infallible = True
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         return torch.full_like(losses, 1 / losses.numel())
+
+    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+        return equal_shares(len(tasks), device) if self._weighs_as(Uniform) else None

@@ -1,9 +1,9 @@
 """Unconflicting projection of gradients."""
 
-from .base.dual_cone import _DualCone
+from .base.dual_cone import DualConeMethod
 
 
-class UPGrad(_DualCone):
+class UPGrad(DualConeMethod):
     """Projects each gradient, and then averages. With H = G/trace(G) + ridge·I and preference u,
 
         w = Σᵢ argmin vᵀHv over v ≥ uᵢeᵢ
@@ -13,6 +13,7 @@ class UPGrad(_DualCone):
     Quinton and Rey, "Jacobian Descent for Multi-Objective Optimization", 2024.
 
     Examples:
+        >>> import torch
         >>> UPGrad()(torch.eye(2), [1.0, 1.0]).tolist()
         [0.5, 0.5]
     """

@@ -6,7 +6,7 @@ import torch
 from .._types import Array
 from .base.adam import adam_state, adam_step
 from .base.host import Arrays, HostMethod, Index, zeros
-from .base.hyperparameters import check_number
+from .base.hyperparameters import Hyperparameter, check_number
 from .base.state import State
 
 
@@ -25,6 +25,8 @@ class UW(HostMethod):
     """
 
     needs_gram = False
+
+    lr = Hyperparameter()
 
     def __init__(self, *, lr: float = 0.025) -> None:
         self._lr = check_number("lr", lr)

@@ -7,12 +7,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, strategies
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import get_gradient_edge
 
-from .._balancer.autograd.reentrant import is_leaf_node, walk
+from .._balancer.autograd.topology import is_leaf_node, walk
 from .._balancer.balancer import Balancer
 from .._balancer.inputs.losses import Counts, Losses
+from .._torch_private import without_compile
+from . import _adapter
 
 __all__ = ["BalancedModule"]
 
@@ -48,7 +49,7 @@ class BalancedModule(LightningModule):
         """An override must return these too."""
         return [_BalancerCallback()]
 
-    @_disable_dynamo
+    @without_compile
     def balance(
         self,
         losses: Losses,
@@ -78,7 +79,7 @@ class BalancedModule(LightningModule):
             return super().backward(loss, *args, **kwargs)
         # Lightning has divided by the number of micro-batches, and applied the scaler.
         factor = _derivative(loss, request.stand_in)
-        if (scaler := self.balancer._scaler) is not None:
+        if (scaler := _adapter.scaler_of(self.balancer)) is not None:
             factor = factor / scaler.scale(torch.ones_like(factor))
         if request.counts is not None:
             factor = factor * self.trainer.accumulate_grad_batches
@@ -121,8 +122,8 @@ class _BalancerCallback(Callback):
         balancer = self._module.configure_balancer()
         if not isinstance(balancer, Balancer):
             raise TypeError(f"configure_balancer() must return an rf.Balancer, got {balancer!r}")
-        balancer._setting.use_model(trainer.model or pl_module)
-        balancer._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        _adapter.attach(balancer, trainer.model or pl_module, scaler)
         if self._saved is not None:
             balancer.load_state_dict(self._saved)
         self._module.balancer, self._started, self._saved = balancer, True, None
@@ -139,10 +140,11 @@ class _BalancerCallback(Callback):
 
     def on_before_zero_grad(self, *_: Any) -> None:
         # An epoch that was cut short leaves micro-batches, as it would have left `.grad`.
-        self._module.balancer._pending = None
+        _adapter.discard_micro_batches(self._module.balancer)
 
     def on_before_optimizer_step(self, *_: Any) -> None:
-        if self._module.balancer._pending:  # `training_step` skipped the last micro-batch
+        # There are some if `training_step` skipped the last micro-batch.
+        if _adapter.has_micro_batches(self._module.balancer):
             self._module._finish({})
 
     def on_train_batch_end(self, *_: Any) -> None:

@@ -12,10 +12,8 @@ import robgrad_fast as rf
 
 from .._arguments import Values, check_vector, float64_device
 from .._backends import select
-from .._methods.base.context import Context
 from .._methods.base.gradients import TaskGradients
-from .._methods.base.presence import Presence
-from .._methods.base.state import State
+from . import _adapter
 
 __all__ = ["MethodAggregator", "as_aggregator"]
 
@@ -73,12 +71,12 @@ def as_aggregator(method: rf.Method) -> MethodAggregator:
     """
     if not isinstance(method, rf.Method):
         raise TypeError(f"method must be an instance such as rf.UPGrad(), got {method!r}")
-    if method._independent_batches:
+    if _adapter.needs_independent_batches(method):
         raise ValueError(
             "TorchJD adds up the micro-batches' Jacobians: set independent_batches=False, or use "
             "rf.Balancer"
         )
-    return (_ByColumns if isinstance(method, rf.GradDrop) else _ByWeights)(_Rule(method))
+    return (_ByWeights if _adapter.has_weights(method) else _ByColumns)(_Rule(method))
 
 
 class _Rule:
@@ -96,7 +94,7 @@ class _Rule:
                     "aggregator.with_losses(losses) in place of the aggregator"
                 )
             losses = source.new_zeros(len(source))
-        self.method._context = Context(rough=source.dtype != torch.float64)
+        _adapter.set_gradient_dtype(self.method, source.dtype)
         device = float64_device(source.device)
         return check_vector("losses", losses, len(source), None).to(device).double()
 
@@ -140,13 +138,7 @@ class _ByColumns(MethodAggregator):
     def forward(self, matrix: Tensor, /) -> Tensor:
         method, losses = self._rule.method, self._rule.begin(matrix)
         gradients = _Matrix(matrix.detach())
-
-        def step(state: State) -> tuple[Tensor, Tensor]:
-            presence = Presence(None, len(losses), losses.device)
-            weights = method._step(gradients, losses, presence, state)
-            return weights, weights.isfinite().all()
-
-        method._attempt(len(losses), losses.device, step)
+        _adapter.take_step(method, gradients, losses)
         return gradients.direction
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import robgrad_fast as rf
-from robgrad_fast._balancer.autograd.roots import STARTS_FROM_EDGES
+from robgrad_fast._torch_private import STARTS_FROM_EDGES
 from tests.balancer.models import jacobian, weighted_backward
 
 TASKS = 12

@@ -50,6 +50,6 @@ def test_a_product_is_that_of_the_jacobian(name, compared, monkeypatch):
     graph, seeds = Graph(losses, params, None), torch.rand(6, dtype=torch.float64)
     products = Products(graph, Traits(graph, inputs.device), range(6), seeds, params)
     expected = J @ (J.T @ seeds)
-    assert_close(products.times(products.row, seeds.sum()), expected, 1e-12 * expected.norm())
+    assert_close(products.jvp(products.row, seeds.sum()), expected, 1e-12 * expected.norm())
     assert used
     assert compared == "all" or all(map(torch.equal, buffers, model.buffers()))

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import robgrad_fast as rf
 from robgrad_fast._balancer.autograd.graph import Graph
+from robgrad_fast._balancer.jacobian.linear_head import LinearHead
 from tests.balancer.many import needs_products, plain_backward
 from tests.balancer.models import Crossed, assert_close, assert_same_grads, jacobian
 
@@ -117,7 +118,7 @@ def set_up(name):
 def test_which_graphs_are_separable(name):
     model, _, inputs = set_up(name)
     graph = Graph(list(model(inputs)), list(model.parameters()), None)
-    assert (graph.wide_head(range(P)) is not None) == (name in SEPARABLE)
+    assert (LinearHead.find(graph, range(P)) is not None) == (name in SEPARABLE)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -185,11 +186,19 @@ def test_an_absent_task_gets_zeros_and_a_bad_one_gets_the_blame():
         balancer.backward((losses - losses.detach() * torch.tensor([0, 0, 1, 0])).sqrt())
 
 
-def test_a_hook_on_the_head_sees_each_task():
+def test_a_hook_on_a_compared_head_sees_each_task():
     (model, _, inputs), seen = set_up("squares"), []
     model.heads.bias.register_hook(seen.append)
-    rf.Balancer(model.trunk.parameters()).backward(model(inputs))
+    rf.Balancer(model.parameters()).backward(model(inputs))
     assert torch.equal(torch.stack(seen) != 0, torch.eye(P, dtype=torch.bool))
+
+
+def test_a_hook_on_a_head_that_is_not_compared_sees_the_weighted_gradient():
+    (model, twin, inputs), seen = set_up("squares"), []
+    model.heads.bias.register_hook(seen.append)
+    weights = rf.Balancer(model.trunk.parameters()).backward(model(inputs))
+    plain_backward(twin, weights, twin(inputs))
+    assert_close(seen, [twin.heads.bias.grad])
 
 
 @pytest.mark.parametrize("at_features", [False, True])
@@ -206,12 +215,12 @@ def test_autocast(at_features):
 
 
 @needs_products
-def test_the_arithmetic_grows_in_proportion_to_the_tasks():
+def test_at_the_features_the_arithmetic_grows_in_proportion_to_the_tasks():
     def operations(tasks):
         model = Wide(squares, tasks)
         losses = model(torch.randn(8, P, dtype=torch.float64))
         with FlopCounterMode(display=False) as counter:
-            rf.Balancer(model.trunk.parameters()).backward(losses)
+            rf.Balancer(model.trunk.parameters()).backward(losses, features=model.features)
         return counter.get_total_flops()
 
-    assert operations(80) == 8 * operations(10) > 0
+    assert operations(80) - operations(10) == 7 * (operations(20) - operations(10)) > 0

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import robgrad_fast as rf
+from robgrad_fast._methods.base.state import Memory
 
 GRAM = torch.tensor([[5.0, -1, -2], [-1, 3, -1], [-2, -1, 5]], dtype=torch.float64)
 LOSSES = torch.tensor([1.0, 0.5, 0.25], dtype=torch.float64)
@@ -122,7 +123,8 @@ def test_a_state_on_a_device_is_loaded_in_place():
     """A CUDA graph keeps its addresses."""
     saved, method = rf.RobGrad(), rf.RobGrad()
     saved(torch.eye(2), [1.0, 0.5])
-    method._memory = method._build_memory(2, torch.device("meta"), None)
+    meta = torch.device("meta")
+    method._memory = Memory(2, meta, method.initial_state(2, meta))
     previous = method._memory.tensors["previous"]
     version = previous._version
     method.load_state_dict(saved.state_dict())

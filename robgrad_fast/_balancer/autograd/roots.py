@@ -4,90 +4,100 @@ Losses often come as one vector. A pass from one of its entries would build a gr
 the others, and if the vector was stacked, run zeros through every other task's head.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from ..jacobian.separable import shape_of, signed
+from ..._torch_private import STARTS_FROM_EDGES, base_of, has_gradient_hooks, output_shape, saved
+from .separable import signed
 
-Seeds = Mapping[int, Tensor | float]  # the tasks that a pass starts from, and each one's factor
+#: The tasks that a pass starts from, and the `grad_output` of each one's loss.
+Seeds = Mapping[int, Tensor | float]
 
-#: Whether a pass can start from a node, with no tensor in hand. It cannot in PyTorch 2.4.
-STARTS_FROM_EDGES = hasattr(Node, "_input_metadata")
+_INDEXING = ("SelectBackward0", "UnbindBackward0")
 
 
 class Start(NamedTuple):
+    """The first arguments of `torch.autograd.grad`."""
+
     outputs: list[Any]  # tensors or edges
-    factors: list[Tensor]
+    grad_outputs: list[Tensor]
+
+
+class LossVector(NamedTuple):
+    edge: GradientEdge
+    size: int
+    entries: dict[int, int]  # each task's place in it
 
 
 class Roots:
     def __init__(self, losses: Mapping[int, Tensor]) -> None:
         self._losses = losses
         self._outputs: dict[int, Tensor | GradientEdge] = dict(losses)
-        self._entries: dict[int, tuple[GradientEdge, int]] = {}
-        stacked: dict[Node, Any] = {}
+        self._entries: dict[int, tuple[GradientEdge, int]] = {}  # a loss's vector and its index
+        self._stacked: dict[Node, Any] = {}  # the inputs of each `torch.stack`
         for task, loss in losses.items():
-            node: Any = loss.grad_fn
-            selected = _is(node, "SelectBackward0") and loss.ndim == 0
-            if not (STARTS_FROM_EDGES and (selected or _is(node, "UnbindBackward0"))):
-                continue
-            if watched(loss):
-                continue
-            vector = GradientEdge(*node.next_functions[0])
-            index = signed(node._saved_index) % shape_of(vector)[0] if selected else loss.output_nr
-            if _is(vector.node, "StackBackward0") and loss.ndim == 0 and not watched(loss._base):
-                if vector.node not in stacked:
-                    stacked[vector.node] = vector.node.next_functions
-                if (edge := stacked[vector.node][index])[0] is not None:
-                    self._outputs[task] = GradientEdge(*edge)
-                    continue
-            if loss.ndim == 0:
-                self._entries[task] = vector, index
+            if type(loss.grad_fn).__name__ in _INDEXING and STARTS_FROM_EDGES:
+                self._look_behind_indexing(task, loss)
+
+    def _look_behind_indexing(self, task: int, loss: Tensor) -> None:
+        if loss.ndim or is_watched(loss):
+            return
+        node: Any = loss.grad_fn
+        vector, index = GradientEdge(*node.next_functions[0]), loss.output_nr
+        if type(node).__name__ == "SelectBackward0":
+            index = signed(saved(node, "index")) % output_shape(vector)[0]
+        if type(vector.node).__name__ == "StackBackward0" and not is_watched(base_of(loss)):
+            if vector.node not in self._stacked:
+                self._stacked[vector.node] = vector.node.next_functions
+            if (edge := self._stacked[vector.node][index])[0] is not None:
+                self._outputs[task] = GradientEdge(*edge)
+                return
+        self._entries[task] = vector, index
 
     def node(self, task: int) -> Node:
         output = self._outputs[task]
-        return (get_gradient_edge(output) if isinstance(output, Tensor) else output).node
+        if isinstance(output, Tensor):
+            return output.grad_fn or get_gradient_edge(output).node
+        return output.node
 
-    def seeds(self, tasks: Iterable[int], vector: Tensor) -> Seeds:
+    def one_vector(self, tasks: Collection[int]) -> LossVector | None:
+        """The vector of which these tasks are distinct entries, if it has at least two."""
+        if not (self._entries and tasks and all(task in self._entries for task in tasks)):
+            return None
+        edges = {self._entries[task][0] for task in tasks}
+        entries = {task: self._entries[task][1] for task in tasks}
+        if len(edges) > 1 or len(set(entries.values())) < len(tasks):
+            return None
+        (size,) = output_shape(edge := edges.pop())
+        watched = is_watched(base_of(self._losses[min(tasks)]))
+        return None if watched or size < 2 else LossVector(edge, size, entries)
+
+    def seeds(self, tasks: Collection[int], vector: Tensor) -> Seeds:
         """The entries of a p-vector, in a number of kernel launches that does not grow with p."""
-        kinds = {task: (self._losses[task].device, self._losses[task].dtype) for task in tasks}
-        entries = {kind: vector.to(*kind).unbind() for kind in dict.fromkeys(kinds.values())}
-        return {task: entries[kind][task] for task, kind in kinds.items()}
-
-    def one_vector(self, tasks: Collection[int]) -> tuple[GradientEdge, dict[int, int]] | None:
-        """The vector of which these tasks are distinct entries, and each one's place in it."""
-        if len(tasks) < 2 or not all(task in self._entries for task in tasks):
-            return None
-        vectors = {self._entries[task][0] for task in tasks}
-        places = {task: self._entries[task][1] for task in tasks}
-        if len(vectors) > 1 or len(set(places.values())) < len(tasks):
-            return None
-        return None if watched(self._losses[min(tasks)]._base) else (vectors.pop(), places)
+        types = {task: (self._losses[task].device, self._losses[task].dtype) for task in tasks}
+        entries = {key: vector.to(*key).unbind() for key in dict.fromkeys(types.values())}
+        return {task: entries[key][task] for task, key in types.items()}
 
     def start(self, seeds: Seeds) -> Start:
         if len(seeds) == 1 and (task := next(iter(seeds))) in self._entries:
             vector, index = self._entries[task]
-            one_hot = self._losses[task].new_zeros(shape_of(vector))
-            one_hot[index] = _like(self._losses[task], seeds[task])
+            one_hot = self._losses[task].new_zeros(output_shape(vector))
+            one_hot[index] = _grad_output(self._losses[task], seeds[task])
             return Start([vector], [one_hot])
-        factors = [_like(self._losses[task], factor) for task, factor in seeds.items()]
-        return Start([self._outputs[task] for task in seeds], factors)
+        grad_outputs = [_grad_output(self._losses[task], seed) for task, seed in seeds.items()]
+        return Start([self._outputs[task] for task in seeds], grad_outputs)
 
 
-def _is(node: Node | None, name: str) -> bool:
-    return type(node).__name__ == name
-
-
-def watched(tensor: Tensor | None) -> bool:
+def is_watched(tensor: Tensor | None) -> bool:
     """A pass must not skip a tensor whose gradient the user has asked to see."""
-    return tensor is None or bool(tensor._backward_hooks) or tensor.retains_grad
+    return tensor is None or has_gradient_hooks(tensor) or tensor.retains_grad
 
 
-def _like(loss: Tensor, factor: Tensor | float) -> Tensor:
-    if not isinstance(factor, Tensor):
-        return torch.full_like(loss, factor)
-    return factor.to(loss).reshape(loss.shape) if loss.ndim else factor.to(loss)
+def _grad_output(loss: Tensor, seed: Tensor | float) -> Tensor:
+    if not isinstance(seed, Tensor):
+        return torch.full_like(loss, seed)
+    return seed.to(loss).reshape(loss.shape) if loss.ndim else seed.to(loss)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arguments import check_floating, check_task_count
+from ..._arguments import check_floating, check_task_count, is_floating
+from ..._types import TaskNames
 
-TaskNames = tuple[str | int, ...]  # tasks without names go by their positions
 Losses = Tensor | Sequence[Tensor | None] | Mapping[Any, Tensor | None]
 Counts = Tensor | Sequence[float | Tensor | None] | Mapping[Any, float | Tensor | None]
 
@@ -41,7 +41,8 @@ def order_losses(losses: Losses, tasks: TaskNames) -> list[Tensor | None]:
     """A loss or None for each task."""
     ordered = _in_order("losses", losses, tasks)
     for task, loss in zip(tasks, ordered, strict=True):
-        if loss is not None and check_floating(f"losses[{task!r}]", loss).numel() != 1:
+        if loss is not None and not (is_floating(loss) and loss.numel() == 1):
+            check_floating(f"losses[{task!r}]", loss)
             raise ValueError(f"losses[{task!r}] must be a scalar, got shape {tuple(loss.shape)}")
     return ordered
 
@@ -89,5 +90,7 @@ def _as_list(argument: str, values: object) -> list[Any]:
             f"{argument} must be a list, a dict or a tensor, got {type(values).__name__}"
         )
     check_task_count(argument, len(values))
+    if not isinstance(values, Tensor):
+        return list(values)
     with torch.enable_grad():  # `loss.backward()`, too, works under no_grad
         return list(values)

@@ -1,6 +1,5 @@
 """The parameters, model and process group that a balancer was given."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,11 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._arguments import check_floating
+from ..._torch_private import has_fsdp2_module
 from ..parallel.collectives import Ranks
-from ..parallel.placement import Placement, Replicated
+from ..parallel.ddp import Replicated
+from ..parallel.placement import Placement
 
 
-class Setting:
+class Parameters:
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -45,33 +46,25 @@ class Setting:
         """Worked out at each call, since parameters can be moved, frozen and thawed."""
         params, model = _trainable(self._params), self._model
         ranks = Ranks(self._process_group(), _device_of(params))
+        sharded = hasattr(params[0], "device_mesh") or (
+            model is not None and has_fsdp2_module(model.modules())
+        )
         if model is None:
-            if ranks.size > 1 or _is_sharded(params, None):
+            if ranks.size > 1 or sharded:
                 raise ValueError(
                     "across ranks the balancer needs model=, to find every parameter in the same "
                     "order: pass the model, or distributed=False to balance this rank alone"
                 )
             return Placement(params, [], None, ranks)
-        sharded = _is_sharded(params, model)
-        named = _trainable(self._first_seen if sharded else model.parameters())
-        if (sharded or ranks.size > 1) and (foreign := set(params).difference(named)):
+        model_params = _trainable(self._first_seen if sharded else model.parameters())
+        if not sharded and ranks.size == 1:
+            return Placement(params, model_params, model, ranks)
+        if foreign := set(params).difference(model_params):
             raise ValueError(
                 f"params has a tensor of shape {tuple(foreign.pop().shape)} that is not a "
                 "parameter of model: take params from the model once it is wrapped or sharded"
             )
-        if sharded:
-            if torch.__version__ < "2.6":
-                raise ValueError(
-                    f"FSDP2 needs torch 2.6 or later, got {torch.__version__}: upgrade it, or use "
-                    "DistributedDataParallel"
-                )
-            from ..parallel.fsdp import Sharded  # importing FSDP takes a second
-
-            if mesh := getattr(params[0], "device_mesh", None):
-                # With CPU offloading the shards are not where the collectives run.
-                ranks = Ranks(ranks.group, torch.device(mesh.device_type))
-            return Sharded(params, named, model, ranks)
-        return (Replicated if ranks.size > 1 else Placement)(params, named, model, ranks)
+        return (_sharded if sharded else Replicated)(params, model_params, model, ranks)
 
     def _process_group(self) -> "dist.ProcessGroup | None":
         if self._distributed and dist.is_available() and dist.is_initialized():
@@ -79,12 +72,20 @@ class Setting:
         return None
 
 
-def _is_sharded(params: list[Tensor], model: nn.Module | None) -> bool:
-    if hasattr(params[0], "device_mesh"):
-        return True
-    homes = map(sys.modules.get, ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"))
-    units = tuple(home.FSDPModule for home in homes if home and hasattr(home, "FSDPModule"))
-    return bool(units and model is not None and any(isinstance(m, units) for m in model.modules()))
+def _sharded(
+    params: list[Tensor], model_params: list[Tensor], model: nn.Module, ranks: Ranks
+) -> Placement:
+    if torch.__version__ < "2.6":
+        raise ValueError(
+            f"FSDP2 needs torch 2.6 or later, got {torch.__version__}: upgrade it, or use "
+            "DistributedDataParallel"
+        )
+    from ..parallel.fsdp import Sharded  # importing FSDP takes a second
+
+    if mesh := getattr(params[0], "device_mesh", None):
+        # With CPU offloading the shards are not where the collectives run.
+        ranks = Ranks(ranks.group, torch.device(mesh.device_type))
+    return Sharded(params, model_params, model, ranks)
 
 
 def _trainable(params: Iterable[Tensor]) -> list[Tensor]:

@@ -1,60 +1,64 @@
-"""The task gradients of a step's micro-batches."""
+"""The gradients of a step's micro-batches on one rank."""
 
-from collections.abc import Iterator
+from torch import Tensor
 
-import torch
-
-from ..autograd.rows import Row, add_row, take_over
-from ..inputs.micro_batch import Batch
-from ..steps.base import Options
-from .linear_head import Slices
-from .vmap import batched_rows
+from ..autograd.rows import Row, add_row, make_exclusive
+from ..inputs.micro_batch import MicroBatch, RunningTotals
+from ..options import Options
+from .loop import LoopRows
+from .row_source import RowSource
+from .vmap import VmapRows
+from .weighted_sum import weighted_pass
 
 
 class Accumulator:
-    """`rows` has one row per task, or, if the micro-batches are kept apart, that many for each.
-    `slices` has the rest of the rows: the gradients of a wide head that is not compared."""
+    """A micro-batch leaves a row per task, or only their weighted sum if the weights are known.
 
-    def __init__(self, apart: bool) -> None:
+    Attributes:
+        rows: One for each task. If the micro-batches are kept apart, that many for each.
+        weighted_sum: Of the micro-batches that left no rows.
+        summed_weights: The weights in `weighted_sum`, or None if every micro-batch left rows.
+    """
+
+    def __init__(self, options: Options, keeps_micro_batches_apart: bool) -> None:
+        self.micro_batches = 0
+        self.totals: RunningTotals | None = None
         self.rows: list[Row] = []
-        self.slices: list[Slices] = []
-        self._apart = apart
+        self.weighted_sum: Row = {}
+        self.summed_weights: Tensor | None = None
+        self._options, self._apart = options, keeps_micro_batches_apart
 
-    def add(self, batch: Batch, options: Options) -> None:
-        tasks = len(batch.keep)
-        for index, row in enumerate(self.rows):
-            if (keep := batch.keep[index % tasks]) != 1:
-                for gradient in row.values():
-                    gradient.mul_(keep)
-        if self.slices and any(keep != 1 for keep in batch.keep):
-            keeps = torch.tensor(batch.keep, dtype=torch.float64, device="cpu")
-            keeps = keeps.repeat(len(self.rows) // tasks)
-            self.slices = [part.scaled(keeps) for part in self.slices]
-        alone = batch.last and not self.rows
+    def add(self, batch: MicroBatch, weights: Tensor | None) -> None:
+        """Takes a micro-batch that is not the last. `weights` are the step's, if they are known."""
+        if weights is not None and batch.has_final_shares:
+            add_row(self.weighted_sum, weighted_pass(batch, weights, self._options.weigh_heads))
+            self.summed_weights = weights
+        else:
+            self.add_rows(batch)
+        self.micro_batches, self.totals = self.micro_batches + 1, batch.totals
+
+    def add_rows(self, batch: MicroBatch) -> list[Tensor]:
+        """Runs the per-task passes. Returns the heads that they leave to one weighted pass."""
+        tasks, is_whole_step = len(batch.tasks), batch.last and not self.rows
+        self.make_room_for(batch)
         if self._apart or not self.rows:
             self.rows += [{} for _ in range(tasks)]
-        for task, row in self._passes(batch, options):
-            if alone:
+        # Ranks whose backward passes communicate might not defer the same leaves.
+        in_lockstep = batch.placement.lockstep_cause or batch.graph.communicates
+        may_defer = is_whole_step and len(batch.shares) > 1 and not in_lockstep
+        source: RowSource = VmapRows() if self._options.batched else LoopRows()
+        rows, deferred = source.rows(batch, may_defer)
+        for task, row in rows:
+            if is_whole_step:
                 self.rows[task] = row
             else:
-                take_over(row)
+                make_exclusive(row)
                 add_row(self.rows[task - tasks], row)
+        return deferred
 
-    def _passes(self, batch: Batch, options: Options) -> Iterator[tuple[int, Row]]:
-        graph, seeds = batch.graph, batch.seeds(options.scale)
-        compared: list[Slices] = []
-        if head := graph.wide_head(seeds):
-            head.run(seeds)
-            self.slices += head.slices(set(graph.heads), len(self.rows) - len(batch.keep))
-            compared += head.slices(set(graph.params))
-        rows = batched_rows(graph, seeds, head) if options.batched else None
-        if rows and not options.retain_graph:
-            graph.free(list(graph.losses))
-        passes = rows.items() if rows else graph.task_gradients(seeds, options.retain_graph, head)
-        for task, row in passes:
-            if head and compared:
-                tied = {part.leaf: row.pop(part.leaf) for part in compared if part.leaf in row}
-                for part in compared:
-                    add_row(row, {part.leaf: part.alone(head.entry(task))})
-                add_row(row, tied)
-            yield task, row
+    def make_room_for(self, batch: MicroBatch) -> None:
+        """Cuts the rows so far to their share of the running mean that includes `batch`."""
+        for index, row in enumerate(self.rows):
+            if (share := batch.earlier_shares[index % len(batch.tasks)]) != 1:
+                for gradient in row.values():
+                    gradient.mul_(share)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..._torch_private import is_sole_user_of_storage, sparse_parts
 from ..._types import Direction
-from ..autograd.rows import Row, is_sole_user_of_storage
+from ..autograd.rows import Row
 
 Entries = list[Tensor | None]
 
@@ -32,14 +33,7 @@ class Columns:
         self.leaves = leaves
         self.rows: list[Entries] = [[None] * len(leaves) for _ in rows]
         self._sparse_indices = {leaf: indices[None] for leaf, indices in (touched or {}).items()}
-        places = {leaf: k for k, leaf in enumerate(leaves)}
-        sparse = set()
-        for entries, row in zip(self.rows, rows, strict=True):
-            for leaf in row.keys() & places.keys():
-                entry = entries[places[leaf]] = row.pop(leaf)
-                if entry.is_sparse:
-                    sparse.add(places[leaf])
-        for k in sparse:
+        for k in self._take_entries(rows):
             if touched is None and all(entry.is_sparse for entry in self._column(k).values()):
                 self._pack_sparse(k)
             else:
@@ -49,18 +43,33 @@ class Columns:
                 for task, entry in self._column(k).items():
                     self.rows[task][k] = torch.view_as_real(entry.resolve_conj())
 
+    def _take_entries(self, rows: Sequence[Row]) -> set[int]:
+        """Returns the columns that have a sparse entry."""
+        places, sparse = {leaf: k for k, leaf in enumerate(self.leaves)}, set()
+        for entries, row in zip(self.rows, rows, strict=True):
+            for leaf in list(row):
+                if (k := places.get(leaf)) is not None:
+                    entry = entries[k] = row.pop(leaf)
+                    if entry.is_sparse:
+                        sparse.add(k)
+        return sparse
+
+    def is_empty(self) -> bool:
+        return all(entry is None for row in self.rows for entry in row)
+
     def _column(self, k: int) -> dict[int, Tensor]:
         return {task: entry for task, row in enumerate(self.rows) if (entry := row[k]) is not None}
 
     def _pack_sparse(self, k: int) -> None:
-        parts = {task: entry.coalesce() for task, entry in self._column(k).items()}
-        touched = torch.cat([part.indices() for part in parts.values()], dim=1)
-        indices, places = touched.unique(dim=1, return_inverse=True)
-        self._sparse_indices[self.leaves[k]] = indices
-        sizes = [len(part.values()) for part in parts.values()]
-        for (task, part), place in zip(parts.items(), places.split(sizes), strict=True):
-            packed = part.values().new_zeros(indices.shape[1], *part.values().shape[1:])
-            self.rows[task][k] = packed.index_copy_(0, place, part.values())
+        parts = {task: sparse_parts(entry) for task, entry in self._column(k).items()}
+        touched = torch.cat([indices for indices, _ in parts.values()], dim=1)
+        # With `dim`, `unique` takes ten times as long, and an embedding has one sparse dimension.
+        distinct, places = touched.unique(dim=1 if len(touched) > 1 else None, return_inverse=True)
+        distinct = self._sparse_indices[self.leaves[k]] = torch.atleast_2d(distinct)
+        task_places = places.flatten().split([len(values) for _, values in parts.values()])
+        for (task, (_, values)), place in zip(parts.items(), task_places, strict=True):
+            packed = values.new_zeros(distinct.shape[1], *values.shape[1:])
+            self.rows[task][k] = packed.index_add_(0, place, values)
 
     def _make_dense(self, k: int) -> None:
         indices = self._sparse_indices.get(self.leaves[k])
@@ -114,10 +123,10 @@ class Columns:
         return row
 
 
-def columns_by_device(rows: Sequence[Row]) -> list[Columns]:
+def columns_by_device(rows: Sequence[Row]) -> dict[torch.device, Columns]:
     """Empties `rows` into one set of columns for each device."""
     leaves: dict[torch.device, dict[Tensor, None]] = {}
     for row in rows:
         for leaf, gradient in row.items():
             leaves.setdefault(gradient.device, {})[leaf] = None
-    return [Columns(list(group), rows) for group in leaves.values()]
+    return {device: Columns(list(group), rows) for device, group in leaves.items()}

@@ -1,164 +1,108 @@
 """Losses that are one vector from one linear layer, in which each task has outputs of its own.
 
-A pass for each task would run zeros through all the other tasks' outputs, which is O(p²) in time
-and in memory. One pass gives the gradient at all the outputs, and each task's starts from there.
+A pass for each task would run zeros through all the other tasks' outputs, which is O(p²). With
+`features=` that would be most of the step. One pass gives the gradient at all the outputs, and each
+task's starts from there.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
 from ..._backends import Backend
+from ..._torch_private import output_shape, output_type, saved
 from ..._transfer import upload
-from ..autograd.reentrant import is_leaf_node
-from ..autograd.roots import Seeds, Start, watched
-from .separable import find_layer, operation, shape_of
+from ..autograd.graph import Graph
+from ..autograd.roots import LossVector, Seeds, Start, is_watched
+from ..autograd.separable import Separation, find_layer, operation
+from ..autograd.topology import is_leaf_node
 
 
-class Slices(NamedTuple):
-    """The tasks' gradients for a leaf of the layer, in the space of one, since none overlap."""
+class LinearHead:
+    """Call `run` before `start` and `gram_at`."""
 
-    leaf: Tensor
-    transposed: bool
-    rows: list[int]  # the row of J for each entry of the vector
-    values: Tensor  # (rounds, entries, stride, ...), which flattens to the layer's outputs
-
-    def total(self) -> Tensor:
-        values = self.values.flatten(0, 2)
-        return values.T if self.transposed else values
-
-    def alone(self, entry: int) -> Tensor:
-        values = torch.zeros_like(self.values)
-        values[:, entry] = self.values[:, entry]
-        return self._replace(values=values).total()
-
-    def scaled(self, weights: Tensor) -> "Slices":
-        """Each slice times its row's entry of `weights`."""
-        own = _picked(weights, self.rows).view(-1, *[1] * (self.values.ndim - 2))
-        own = own.to(torch.promote_types(self.values.dtype, torch.float32))
-        own = upload(own, self.values.device)
-        return self._replace(values=(self.values * own).to(self.values.dtype))
-
-    def nonfinite(self, like: Tensor) -> Tensor:
-        """For each entry of `like`, whether that row's slice holds NaN or infinity."""
-        bad = ~self.values.isfinite().transpose(0, 1).flatten(1).all(1)
-        rows = _picked(torch.arange(len(like), device=like.device), self.rows)
-        return torch.zeros_like(like).index_add_(0, rows, bad.to(like)) > 0
-
-
-class WideHead:
-    """`entries` gives each task's place in `vector`. `run` comes before the methods below it."""
-
-    def __init__(
-        self, vector: GradientEdge, entries: dict[int, int], nodes: list[Node], stride: int
-    ) -> None:
-        self._vector, self._entries, self._stride = vector, entries, stride
-        self._layer: Any = nodes[-1]
+    def __init__(self, vector: LossVector, separation: Separation) -> None:
+        self._vector, self._layer, self._stride = vector, separation.layer, separation.stride
         pairs: Any = self._layer.next_functions
         *bias, self._inputs, matrix = (GradientEdge(*pair) for pair in pairs)
-        self._bias, self._matrix = (
-            list(_casts(bias[0].node if bias else None)),
-            [*_casts(matrix.node)],
-        )
+        self._bias = list(_casts(bias[0].node if bias else None))
+        self._matrix = list(_casts(matrix.node))
         #: All that the tasks' passes skip.
-        self.nodes = [*nodes, *self._bias, *self._matrix]
-        self._slopes = self._weight = torch.empty(0)
+        self.nodes = [*separation.nodes, self._layer, *self._bias, *self._matrix]
+        self._grad_outputs = self._weight = torch.empty(0)
 
     @staticmethod
-    def find(vector: GradientEdge, entries: dict[int, int]) -> "WideHead | None":
-        head = WideHead(vector, entries, *found) if (found := find_layer(vector)) else None
-        return head if head and head._is_plain() else None
+    def find(graph: Graph, tasks: Collection[int]) -> "LinearHead | None":
+        vector = None if graph.reentrant or len(tasks) < 2 else graph.roots.one_vector(tasks)
+        if vector is None or (separation := find_layer(vector.edge)) is None:
+            return None
+        head = LinearHead(vector, separation)
+        return head if head._is_plain() else None
 
     def _is_plain(self) -> bool:
-        layer, outputs = self._layer, shape_of(GradientEdge(self._layer, 0))
-        if self._inputs.node is None or 0 in (*outputs, *shape_of(self._inputs)):
+        """Whether the layer is `inputs @ weight + bias` for real leaves `weight` and `bias`."""
+        layer, outputs = self._layer, output_shape(GradientEdge(self._layer, 0))
+        if self._inputs.node is None or 0 in (*outputs, *output_shape(self._inputs)):
             return False
-        if any(getattr(layer, f"_saved_{factor}", 1) != 1 for factor in ("alpha", "beta")):
+        if any(saved(layer, name) not in (None, 1) for name in ("alpha", "beta")):
             return False
-        for chain in filter(None, (self._matrix, self._bias)):
-            # A leaf's hook must see each task's gradient.
-            if not is_leaf_node(chain[-1]) or (leaf := chain[-1].variable)._backward_hooks:
-                return False
-            if leaf.layout != torch.strided or (chain is self._bias and leaf.shape != outputs[1:]):
-                return False
-        return not layer._input_metadata[0].dtype.is_complex
+        ends = [chain[-1] for chain in (self._matrix, self._bias) if chain]
+        if not all(is_leaf_node(end) and end.variable.layout == torch.strided for end in ends):
+            return False
+        if self._bias and self._bias[-1].variable.shape != outputs[1:]:
+            return False
+        return not output_type(layer)[0].is_complex
 
     def run(self, seeds: Seeds) -> None:
         """The pass from the losses to the layer. It keeps the graph."""
-        (count,) = shape_of(self._vector)
-        factors = {entry: seeds[task] for task, entry in self._entries.items()}
-        start = Start([self._vector], [self._seed([factors.get(k, 0.0) for k in range(count)])])
-        end: Any = [GradientEdge(self._layer, 0)]
-        (slopes,) = torch.autograd.grad(start.outputs, end, start.factors, retain_graph=True)
-        slopes = slopes.reshape(len(slopes), -1, count, self._stride)
-        if len(factors) < count:  # an absent task's loss may be NaN
-            present = torch.tensor([entry in factors for entry in range(count)], device="cpu")
-            slopes = slopes.where(upload(present, slopes.device)[:, None], 0)
-        weight = self._layer._saved_mat2.detach().unflatten(1, slopes.shape[1:])
+        size = self._vector.size
+        by_entry = {entry: seeds[task] for task, entry in self._vector.entries.items()}
+        seed = self._seed_vector([by_entry.get(entry, 0.0) for entry in range(size)])
+        edges: Any = [self._vector.edge], [GradientEdge(self._layer, 0)]
+        (gradient,) = torch.autograd.grad(edges[0], edges[1], [seed], retain_graph=True)
+        gradient = gradient.reshape(len(gradient), -1, size, self._stride)
+        if len(by_entry) < size:  # an absent task's loss may be NaN
+            present = torch.tensor([entry in by_entry for entry in range(size)], device="cpu")
+            gradient = gradient.where(upload(present, gradient.device)[:, None], 0)
+        weight = saved(self._layer, "mat2").detach().unflatten(1, gradient.shape[1:])
         # (entries, a task's outputs, examples) and (entries, a task's outputs, inputs)
-        self._slopes, self._weight = (
-            part.permute(2, 1, 3, 0).flatten(1, 2).contiguous() for part in (slopes, weight)
+        self._grad_outputs, self._weight = (
+            part.permute(2, 1, 3, 0).flatten(1, 2).contiguous() for part in (gradient, weight)
         )
 
-    def _seed(self, factors: Sequence[Tensor | float]) -> Tensor:
-        like = self._vector.node._input_metadata[self._vector.output_nr]
-        if tensors := [factor for factor in factors if isinstance(factor, Tensor)]:
+    def _seed_vector(self, seeds: Sequence[Tensor | float]) -> Tensor:
+        dtype, device = output_type(self._vector.edge.node, self._vector.edge.output_nr)
+        if tensors := [seed for seed in seeds if isinstance(seed, Tensor)]:
             zero = torch.zeros_like(tensors[0])
-            seed = torch.stack([f if isinstance(f, Tensor) else zero for f in factors])
-            return seed.to(like.dtype).to(like.device)
-        if all(factor == 1 for factor in factors):
-            return torch.ones(len(factors), dtype=like.dtype, device=like.device)
-        return upload(torch.tensor(factors, dtype=like.dtype, device="cpu"), like.device)
+            vector = torch.stack([seed if isinstance(seed, Tensor) else zero for seed in seeds])
+            return vector.to(dtype).to(device)
+        if all(seed == 1 for seed in seeds):
+            return torch.ones(len(seeds), dtype=dtype, device=device)
+        return upload(torch.tensor(seeds, dtype=dtype, device="cpu"), device)
 
     def start(self, task: int) -> Start:
-        entry = self._entries[task]
-        return Start([self._inputs], [self._slopes[entry].T @ self._weight[entry]])
-
-    def start_all(self, tasks: list[int]) -> Start:
-        """With the tasks along a new first axis."""
-        entries = [self._entries[task] for task in tasks]
-        slopes, weight = _picked(self._slopes, entries), _picked(self._weight, entries)
-        return Start([self._inputs], [slopes.mT @ weight])
-
-    def slices(self, leaves: Collection[Tensor], first_row: int = 0) -> Iterator[Slices]:
-        """The gradients of those of the layer's own leaves that are in `leaves`."""
-        tasks = {entry: task for task, entry in self._entries.items()}
-        rows = [first_row + tasks.get(entry, 0) for entry in range(len(self._slopes))]
-        for chain in filter(None, (self._matrix, self._bias)):
-            if (leaf := chain[-1].variable) not in leaves:
-                continue
-            if chain is self._bias:
-                values, transposed = self._slopes.sum(2), False
-            else:
-                name = "_saved_mat1" if operation(self._layer) == "Addmm" else "_saved_self"
-                values = self._slopes.flatten(0, 1) @ getattr(self._layer, name).detach()
-                values = values.unflatten(0, self._slopes.shape[:2])
-                transposed = list(map(operation, chain)).count("T") % 2 == 0
-            values = values.unflatten(1, (-1, self._stride)).transpose(0, 1)
-            yield Slices(leaf, transposed, rows, values.to(leaf))
-
-    def entry(self, task: int) -> int:
-        return self._entries[task]
+        entry = self._vector.entries[task]
+        return Start([self._inputs], [self._grad_outputs[entry].T @ self._weight[entry]])
 
     def gram_at(self, features: Sequence[Tensor], tasks: int, backend: Backend) -> Tensor | None:
         """If a task has one output, its gradient at the layer's input is an outer product, and the
         Gram matrix is the entrywise product of those of the two factors."""
         edge: Any = self._inputs
-        if len(features) > 1 or watched(features[0]) or self._slopes.shape[1] > 1:
+        if len(features) > 1 or is_watched(features[0]) or self._grad_outputs.shape[1] > 1:
             return None
         while edge[:2] != get_gradient_edge(features[0])[:2]:
             if operation(edge.node) not in ("ToCopy", "View"):
                 return None
             edge = GradientEdge(*edge.node.next_functions[0])
-        if self._slopes.device != features[0].device:
+        if self._grad_outputs.device != features[0].device:
             return None
-        gram = backend.gram(self._slopes[:, 0]) * backend.gram(self._weight[:, 0])
-        places = [self._entries.get(task, len(gram)) for task in range(tasks)]
-        return _picked(_picked(functional.pad(gram, (0, 1, 0, 1)), places).T, places).contiguous()
+        gram = backend.gram(self._grad_outputs[:, 0]) * backend.gram(self._weight[:, 0])
+        places = [self._vector.entries.get(task, len(gram)) for task in range(tasks)]
+        return _rows_of(_rows_of(functional.pad(gram, (0, 1, 0, 1)), places).T, places).contiguous()
 
 
 def _casts(node: Any) -> Iterator[Any]:
@@ -168,8 +112,8 @@ def _casts(node: Any) -> Iterator[Any]:
         node = node.next_functions[0][0] if operation(node) in ("T", "ToCopy") else None
 
 
-def _picked(tensor: Tensor, rows: list[int]) -> Tensor:
+def _rows_of(matrix: Tensor, rows: list[int]) -> Tensor:
     """Sends nothing to the device if the rows are in order."""
     if rows == list(range(len(rows))):
-        return tensor[: len(rows)]
-    return tensor[upload(torch.tensor(rows, device="cpu"), tensor.device)]
+        return matrix[: len(rows)]
+    return matrix[upload(torch.tensor(rows, device="cpu"), matrix.device)]

@@ -4,7 +4,8 @@ import zlib
 from collections.abc import Mapping
 from itertools import chain
 
-from ..inputs.losses import Losses, TaskNames, check_task_names, names_in
+from ..._types import TaskNames
+from ..inputs.losses import Losses, check_task_names, names_in
 from .placement import Placement
 
 
@@ -19,7 +20,9 @@ def agree_on_tasks(
         ranks.exchange(None)
         raise
     compared = set(placement.params)
-    layout = [(tuple(param.shape), param.dtype, param in compared) for param in placement.named]
+    layout = [
+        (tuple(param.shape), param.dtype, param in compared) for param in placement.model_params
+    ]
     # A dict may lack a task on one rank. Otherwise the tasks are complete, and in order.
     complete = fixed is not None or not isinstance(losses, Mapping)
     own = {**set_up, "params or model": zlib.crc32(str(layout).encode())}
@@ -29,9 +32,14 @@ def agree_on_tasks(
     for key in own:
         if any(message[0][key] != messages[0][0][key] for message in messages):
             raise ValueError(f"the ranks differ in the balancer's {key}: set them all up alike")
-    orders = {tuple(names) for _, names, complete in messages if complete}
+    return _merge_tasks([(names, complete) for _, names, complete in messages])
+
+
+def _merge_tasks(by_rank: list[tuple[TaskNames, bool]]) -> TaskNames:
+    """From each rank's names, and whether they are all the tasks in their order."""
+    orders = {tuple(names) for names, complete in by_rank if complete}
     if len(orders) > 1:
         raise ValueError(f"the ranks have different tasks: {sorted(orders, key=str)}")
     if orders:
         return orders.pop()
-    return check_task_names("losses", dict.fromkeys(chain(*(names for _, names, _ in messages))))
+    return check_task_names("losses", dict.fromkeys(chain(*(names for names, _ in by_rank))))

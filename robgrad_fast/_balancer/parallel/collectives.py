@@ -33,7 +33,7 @@ class Ranks:
         return total.to(flags.device, torch.bool)
 
     def largest(self, value: float) -> float:
-        """This waits for the device."""
+        """It is a host–device synchronisation."""
         if self.size == 1:
             return value
         total = torch.tensor(value, dtype=torch.float64, device=self.device)
@@ -62,7 +62,7 @@ class Ranks:
         all_gather(out, part, group=self.group)
 
     def exchange(self, message: Any) -> list[Any]:
-        """Each rank's message, which is made of plain values. This waits for the device."""
+        """Each rank's message, made of plain values. It is a host–device synchronisation."""
         if self.size == 1:
             return [message]
         text = json.dumps(message).encode()
@@ -75,3 +75,8 @@ class Ranks:
 
     def _outgoing(self, values: Tensor) -> Tensor:
         return values.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def symmetric(matrix: Tensor) -> Tensor:
+    """An all-reduce may add up an entry and its mirror image in different orders."""
+    return torch.triu(matrix) + torch.triu(matrix, 1).T

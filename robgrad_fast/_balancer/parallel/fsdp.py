@@ -14,14 +14,14 @@ from .placement import Placement
 
 
 class Sharded(Placement):
-    lockstep = "FSDP2"
+    lockstep_cause = "FSDP2"
 
     def __init__(
-        self, params: list[Tensor], named: list[Tensor], model: nn.Module, ranks: Ranks
+        self, params: list[Tensor], model_params: list[Tensor], model: nn.Module, ranks: Ranks
     ) -> None:
-        super().__init__(params, named, model, ranks)
+        super().__init__(params, model_params, model, ranks)
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        copies = {_copies_of_each_shard(param, ranks) for param in named}
+        copies = {_copies_of_each_shard(param, ranks) for param in model_params}
         if not self._units or len(copies) > 1:
             raise ValueError("model must be sharded by fully_shard alone, over one device mesh")
         self._copies = copies.pop()
@@ -31,7 +31,7 @@ class Sharded(Placement):
         for unit in self._units:
             unit.set_requires_gradient_sync(True, recurse=False)
             unit.set_is_last_backward(True)
-        return _ShardedGraph(losses, self.params, self.named)
+        return _ShardedGraph(losses, self.params, self.model_params)
 
     def whole_gram(self, gram: Tensor) -> Tensor:
         return super().whole_gram(gram) / self._copies
@@ -40,33 +40,37 @@ class Sharded(Placement):
         self._divide_local_leaves(row)
         return row
 
-    def add_to_grad(self, leaf: Tensor, gradient: Tensor) -> None:
-        if isinstance(leaf, DTensor):
-            gradient = DTensor.from_local(
-                gradient, leaf.device_mesh, leaf.placements, shape=leaf.shape, stride=leaf.stride()
+    def add_to_grads(self, gradients: Row, average_earlier_grads: bool) -> None:
+        for leaf, gradient in gradients.items():
+            add_to_grad(
+                leaf, _as_shard_of(leaf, gradient) if isinstance(leaf, DTensor) else gradient
             )
-        add_to_grad(leaf, gradient)
+
+
+def _as_shard_of(leaf: DTensor, local: Tensor) -> DTensor:
+    mesh, placements = leaf.device_mesh, leaf.placements
+    return DTensor.from_local(local, mesh, placements, shape=leaf.shape, stride=leaf.stride())
 
 
 class _ShardedGraph(Graph):
     """Its leaves are gathered copies, whose gradients reach the shards only under `backward`."""
 
-    _gathers = True
+    _leaves_are_copies = True
 
     def __init__(
-        self, losses: Sequence[Tensor | None], params: list[Tensor], named: list[Tensor]
+        self, losses: Sequence[Tensor | None], params: list[Tensor], model_params: list[Tensor]
     ) -> None:
-        super().__init__(losses, params, named)
+        super().__init__(losses, params, model_params)
         gathered = [leaf for leaf in self.heads if not isinstance(leaf, DTensor)]
         if any(isinstance(leaf, nn.Parameter) and leaf.grad is not None for leaf in gathered):
             raise ValueError(_NOT_REDUCED)
 
-    def _guard(self, known: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
-        # A checkpoint reaches gathered copies, which cannot be told from strangers.
+    def _refusing_all_but(self, known: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        # A checkpoint reaches gathered copies, which cannot be told from unknown parameters.
         return contextlib.nullcontext()
 
-    def _harvest(self, leaves: Sequence[Tensor]) -> Row:
-        row = super()._harvest(leaves)
+    def _read_grads(self, leaves: Sequence[Tensor]) -> Row:
+        row = super()._read_grads(leaves)
         for leaf, gradient in row.items():
             if isinstance(gradient, DTensor):
                 row[leaf] = gradient.to_local()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_private import sparse_parts
 from ..._types import Direction
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns, Entries
@@ -38,13 +39,17 @@ class _Group(NamedTuple):
 
 class ScatteredColumns(Columns):
     """`rows` holds this rank's share of each bucket. `leaves` must have the same order on every
-    rank, and row t is multiplied by `factors[t]`."""
+    rank, and row t is multiplied by `multipliers[t]`."""
 
     def __init__(
-        self, leaves: Sequence[Tensor], rows: Sequence[Row], factors: Sequence[float], ranks: Ranks
+        self,
+        leaves: Sequence[Tensor],
+        rows: Sequence[Row],
+        multipliers: Sequence[float],
+        ranks: Ranks,
     ) -> None:
         self._ranks = ranks
-        reached, touched = _survey(leaves, rows, ranks)
+        reached, touched = _reach_on_any_rank(leaves, rows, ranks)
         super().__init__(leaves, rows, touched)
         self._groups = _group(leaves, reached, touched)
         local, self.rows = self.rows, [[] for _ in rows]
@@ -56,7 +61,7 @@ class ScatteredColumns(Columns):
                 share = dict(zip(group.tasks, self._scatter(group, pieces), strict=True))
                 group.buckets.append(len(self.rows[0]))
                 for task, row in enumerate(self.rows):
-                    row.append(share[task].mul_(factors[task]) if task in share else None)
+                    row.append(share[task].mul_(multipliers[task]) if task in share else None)
 
     def _scatter(self, group: _Group, pieces: list[list[Tensor]]) -> Tensor:
         size, device = self._ranks.size, self._ranks.device
@@ -86,7 +91,7 @@ class ScatteredColumns(Columns):
         return super().gradients(entries)
 
 
-def _survey(
+def _reach_on_any_rank(
     leaves: Sequence[Tensor], rows: Sequence[Row], ranks: Ranks
 ) -> tuple[list[list[bool]], Row]:
     """For each leaf, which rows reach it on any rank. For each leaf whose gradients are all
@@ -106,7 +111,7 @@ def _survey(
         for k, mark in zip(sparse, marks.split(lengths), strict=True):
             for entry in columns[k]:
                 if entry is not None:
-                    mark[entry._indices()[0].to(mark.device)] = True
+                    mark[sparse_parts(entry)[0][0].to(mark.device)] = True
         for k, mark in zip(sparse, ranks.any(marks).split(lengths), strict=True):
             touched[leaves[k]] = mark.nonzero()[:, 0].to(leaves[k].device)
     return [column[:-1] for column in flags], touched

@@ -1,103 +1,119 @@
-"""The exact step: J from one backward pass per task."""
-
-from collections.abc import Callable
+"""The exact step: J is held in full, one row per task."""
 
 from torch import Tensor
 
-from ..._arguments import float64_device
+from ..._arguments import check_task_count
 from ..._backends import SimplexProblem
 from ..._methods.base.presence import Presence
 from ..._types import AutoProblem, AutoSolution, Direction
+from ..autograd.graph import unreached_params
 from ..autograd.rows import Row, add_row
-from ..inputs.micro_batch import Totals, times
+from ..inputs.micro_batch import MicroBatch, multiply
+from ..inputs.reader import LocalInput
 from ..jacobian.accumulator import Accumulator
-from ..jacobian.columns import columns_by_device
-from .base import Options, Outcome, StepGradients, symmetric, unreached_params
+from ..jacobian.weighted_sum import combine_rows, deferred_pass, head_weights
+from ..options import Options
+from ..parallel.collectives import symmetric
+from ..record import StepRecord
+from ..scaling import ColumnRule
+from .base import Step, StepKind
 
 
-class PerTaskGradients(StepGradients):
-    """It uses up the accumulator."""
+class ExactKind(StepKind):
+    def check(self, local: LocalInput) -> None:
+        if local.earlier_micro_batches and self._method._independent_batches:
+            micro_batches = local.earlier_micro_batches + (1 if local.last else 2)
+            check_task_count("the micro-batches together", micro_batches * len(local.losses))
 
-    def __init__(self, accumulator: Accumulator, totals: Totals, options: Options) -> None:
-        super().__init__(options)
-        rows, self._slices = accumulator.rows, accumulator.slices
-        self._ranks = options.placement.ranks
-        self._present = [task for task, present in enumerate(totals.present()) if present]
-        self._tasks = len(totals.held)
-        self.micro_batches = len(rows) // self._tasks
-        self._factors = totals.factors(self._ranks.size) * self.micro_batches
-        self._params = options.placement.columns(rows, self._factors)
-        if all(entry is None for row in self._params.rows for entry in row):
+    def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step:
+        return ExactStep(batch, accumulator, self._options)
+
+
+class ExactStep(Step):
+    """Runs the per-task passes at once. It takes the accumulator's rows, and may overwrite them."""
+
+    kind = "exact"
+
+    def __init__(self, batch: MicroBatch, accumulator: Accumulator, options: Options) -> None:
+        super().__init__(batch, accumulator, options)
+        self._deferred = accumulator.add_rows(batch)
+        self.micro_batches = len(accumulator.rows) // len(batch.tasks)
+        self._corrections = batch.totals.rank_corrections(self._ranks.size) * self.micro_batches
+        # This takes the compared parameters out of the rows, and leaves the heads in them.
+        self._jacobian = batch.placement.columns(accumulator.rows, self._corrections)
+        if self._jacobian.is_empty():
             raise unreached_params()
-        self._heads = columns_by_device(rows)
+        self._can_fuse = self._ranks.size == 1 and self.micro_batches == 1
         self._stacked_gram: Tensor | None = None
         self._direction: Direction = []
-
-    def stacked_gram(self) -> Tensor:
-        if self._stacked_gram is None:
-            own = self.backend.gram(self._params.rows)
-            self._stacked_gram = self._unscale(self._options.placement.whole_gram(own))
-            if self._ranks.size > 1:
-                self._stacked_gram = symmetric(self._stacked_gram)
-        return self._stacked_gram
+        self._head_norms: Tensor | float = 0.0
 
     def gram(self) -> Tensor:
         if self.micro_batches == 1:
             return self.stacked_gram()
-        blocks = self.stacked_gram().reshape(self.micro_batches, self._tasks, -1, self._tasks)
-        return symmetric(blocks.sum((0, 2)))
+        tasks = len(self._batch.tasks)
+        return symmetric(
+            self.stacked_gram().reshape(self.micro_batches, tasks, -1, tasks).sum((0, 2))
+        )
 
-    def combine_stacked(self, weights: Tensor) -> None:
-        out = self._params.destination()
-        self.stacked_gram()  # the direction is about to overwrite a row
-        self._direction = self.backend.combine(self._params.rows, self._ranks.first(weights), out)
+    def stacked_gram(self) -> Tensor:
+        if self._stacked_gram is None:
+            gram = self._batch.placement.whole_gram(self.backend.gram(self._jacobian.rows))
+            self._stacked_gram = self._batch.loss_scale.unscale_gram(gram)
+        return self._stacked_gram
 
     def combine(self, weights: Tensor) -> None:
-        self.combine_stacked(weights.repeat(self.micro_batches))
+        self.combine_stacked(self._for_each_row(weights))
 
-    def reduce_columns(self, rule: Callable[[Tensor], Tensor]) -> None:
+    def combine_stacked(self, weights: Tensor) -> None:
+        self.stacked_gram()  # the direction is about to overwrite a row
+        weights, out = self._ranks.first(weights), self._jacobian.destination()
+        self._direction = self.backend.combine(self._jacobian.rows, weights, out)
+
+    def reduce_columns(self, rule: ColumnRule) -> None:
         if self.micro_batches > 1:
             raise ValueError("a rule on the columns of J needs independent_batches = False")
-        scale = self._options.scale
         self.stacked_gram()  # the direction is about to overwrite a row
-
-        def scaled_rule(block: Tensor) -> Tensor:
-            return rule(block) if scale is None else rule(block / scale) * scale
-
-        self._direction = self._params.reduce(self._present, scaled_rule)
+        rule = self._batch.loss_scale.column_rule(rule)
+        self._direction = self._jacobian.reduce(self._presence.tasks, rule)
 
     def robgrad(self, problem: SimplexProblem, presence: Presence) -> Tensor:
-        if self._ranks.size > 1 or self.micro_batches > 1:
+        if not self._can_fuse:
             return super().robgrad(problem, presence)
-        if (scale := self._options.scale) is not None:
-            problem = problem._replace(alpha=problem.alpha / scale.square())
-        out = self._params.destination()
-        rows = [self._params.rows[task] for task in presence.tasks]
+        problem, out = self._batch.loss_scale.simplex_problem(problem), self._jacobian.destination()
+        rows = [self._jacobian.rows[task] for task in presence.tasks]
         self._direction, weights, gram = self.backend.robgrad(rows, problem, out)
-        self._stacked_gram = presence.expand_matrix(self._unscale(gram))
+        self._stacked_gram = presence.expand_matrix(self._batch.loss_scale.unscale_gram(gram))
         return weights
 
     def auto_robgrad(self, problem: AutoProblem, presence: Presence) -> AutoSolution:
-        if self._ranks.size > 1 or self.micro_batches > 1:
+        if not self._can_fuse:
             return super().auto_robgrad(problem, presence)
-        problem = problem._replace(gradient_scale=self._options.scale)
-        out = self._params.destination()
-        rows = [self._params.rows[task] for task in presence.tasks]
+        problem, out = self._batch.loss_scale.auto_problem(problem), self._jacobian.destination()
+        rows = [self._jacobian.rows[task] for task in presence.tasks]
         self._direction, solution, gram = self.backend.auto_robgrad(rows, problem, out)
-        self._stacked_gram = presence.expand_matrix(self._unscale(gram))
+        self._stacked_gram = presence.expand_matrix(self._batch.loss_scale.unscale_gram(gram))
         return solution
 
-    def finish(self, weights: Tensor) -> Outcome:
-        gram = self.gram()
-        head_weights = times(self._head_weights(weights).repeat(self.micro_batches), self._factors)
-        bad_rows = self._nonfinite_rows(self._heads, head_weights, self._slices)
-        bad_heads = bad_rows.view(-1, self._tasks).any(0)
-        heads: Row = {}
-        for columns in self._heads:
-            local_weights = head_weights.to(float64_device(columns.leaves[0].device))
-            backend, out = self._backend_for(columns), columns.destination()
-            heads |= columns.gradients(backend.combine(columns.rows, local_weights, out))
-        for part in self._slices:
-            add_row(heads, {part.leaf: part.scaled(head_weights).total()})
-        gradients = self._params.gradients(self._direction) | self._options.placement.average(heads)
-        return Outcome(gradients, gram, gram.diagonal().isfinite() & ~bad_heads)
+    def finish(self, weights: Tensor) -> tuple[Row, StepRecord]:
+        record = self._record(weights, self.gram())
+        direction = self._jacobian.gradients(self._direction)
+        self._jacobian.rows = []  # before the last pass needs memory
+        self._unchecked = self._head_gradients(head_weights(weights, self._options.weigh_heads))
+        return direction | self._unchecked, record
+
+    def _head_gradients(self, weights: Tensor) -> Row:
+        rows, placement = self._accumulator.rows, self._batch.placement
+        if self._options.error_if_nonfinite:
+            self._head_norms = self._squared_norms(rows).view(self.micro_batches, -1).sum(0)
+        row_weights = multiply(self._for_each_row(weights), self._corrections)
+        heads = combine_rows(rows, row_weights, self.backend, placement.device)
+        if self._deferred:
+            add_row(heads, deferred_pass(self._batch, weights, self._deferred))
+        return placement.average(heads)
+
+    def _for_each_row(self, weights: Tensor) -> Tensor:
+        return weights if self.micro_batches == 1 else weights.repeat(self.micro_batches)
+
+    def _task_norms(self, record: StepRecord) -> Tensor | None:
+        return self.gram().diagonal() + self._head_norms

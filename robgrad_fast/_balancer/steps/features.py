@@ -1,43 +1,37 @@
 """Task gradients compared at a shared representation, so that the trunk is traversed once."""
 
-from collections.abc import Mapping, Sequence
-
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ..._arguments import check_floating
 from ..autograd.graph import Graph
-from ..autograd.reentrant import walk
-from ..inputs.micro_batch import Batch
-from .base import Options, Outcome, symmetric
-from .matrix_free.products import name_of
-from .weighted import SinglePassGradients
+from ..autograd.roots import Seeds
+from ..autograd.rows import Row
+from ..autograd.topology import name_of, walk
+from ..inputs.micro_batch import MicroBatch
+from ..inputs.reader import LocalInput
+from ..jacobian.accumulator import Accumulator
+from ..jacobian.linear_head import LinearHead
+from ..parallel.collectives import symmetric
+from ..record import StepRecord
+from .base import Step, StepKind
+from .weighted import WeightedStep
 
-Features = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
+class FeaturesKind(StepKind):
+    def check(self, local: LocalInput) -> None:
+        if local.features is None:
+            return
+        if local.earlier_micro_batches:
+            raise ValueError(
+                "features cannot follow accumulate(), since the earlier micro-batches' features "
+                "are gone: leave it out, or call backward() for each micro-batch"
+            )
+        _refuse_hidden_heads(local.features, local.graph)
 
-def check_features(features: object, graph: Graph, device: torch.device) -> list[Tensor]:
-    """The distinct tensors that require grad."""
-    if isinstance(features, Tensor):
-        named = {"features": features}
-    elif isinstance(features, Mapping):
-        named = {f"features[{key!r}]": feature for key, feature in features.items()}
-    elif isinstance(features, Sequence) and not isinstance(features, str):
-        named = {f"features[{index}]": feature for index, feature in enumerate(features)}
-    else:
-        raise TypeError(
-            f"features must be a tensor, or a list or dict of them, got {type(features).__name__}"
-        )
-    for name, feature in named.items():
-        if check_floating(name, feature, any_layout=True).device != device:
-            raise ValueError(f"{name} is on device {feature.device}, but params are on {device}")
-    distinct = list(dict.fromkeys(feature for feature in named.values() if feature.requires_grad))
-    if not distinct:
-        raise ValueError("features has no tensor that requires grad: is it empty, or detached?")
-    _refuse_hidden_heads(distinct, graph)
-    return distinct
+    def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
+        return None if batch.features is None else FeaturesStep(batch, accumulator, self._options)
 
 
 def _refuse_hidden_heads(features: list[Tensor], graph: Graph) -> None:
@@ -59,58 +53,64 @@ def _refuse_hidden_heads(features: list[Tensor], graph: Graph) -> None:
             )
 
 
-class FeatureGradients(SinglePassGradients):
+class FeaturesStep(WeightedStep):
     """One short pass per task gives G. The weighted sum is then passed in full, so that a path
     which bypasses the features gets its gradient too."""
 
-    def __init__(self, batch: Batch, options: Options, features: list[Tensor]) -> None:
-        super().__init__(batch, options)
-        self._features = features
-        self._gram: Tensor | None = None
+    kind = "features"
+    _gram: Tensor | None = None
 
     def gram(self) -> Tensor:
         if self._gram is None:
-            self._gram = self._form_gram()
+            self._gram = self._all_ranks_gram()
         return self._gram
 
-    def _form_gram(self) -> Tensor:
-        gram = self._local_gram()
-        if not self._ranks.any(torch.tensor([gram is not None], device="cpu")):
+    def _all_ranks_gram(self) -> Tensor:
+        gram, ranks = self._local_gram(self._batch.features or []), self._ranks
+        if not ranks.any(torch.tensor([gram is not None], device="cpu")):
             raise ValueError(
                 "losses do not depend on features: pass the very tensors that the heads read, and "
                 "with torch.compile, compile the trunk and the heads apart"
             )
         if gram is None:
-            gram = self._batch.totals.sums.new_zeros(len(self._factors), len(self._factors))
+            gram = self._losses.new_zeros(len(self._losses), len(self._losses))
         # Each rank's features are columns of their own, and a task's loss is the ranks' mean.
-        gram = self._unscale(self._ranks.sum(gram))
-        return gram if self._ranks.size == 1 else symmetric(gram) / self._ranks.size**2
+        gram = self._batch.loss_scale.unscale_gram(ranks.sum(gram))
+        return gram if ranks.size == 1 else symmetric(gram) / ranks.size**2
 
-    def _local_gram(self) -> Tensor | None:
+    def _local_gram(self, features: list[Tensor]) -> Tensor | None:
         """None if no loss of this rank depends on the features."""
-        graph, features, scale = self._batch.graph, self._features, self._options.scale
-        unit = 1.0 if scale is None else scale
-        seeds = {task: self._factors[task] * unit for task in self._batch.passes}
-        head = graph.wide_head(seeds)
+        batch, multipliers = self._batch, self._batch.loss_multipliers()
+        seeds = {task: batch.loss_scale.scale(multipliers[task]) for task in batch.shares}
+        head = LinearHead.find(batch.graph, seeds)
         if head and any(get_gradient_edge(feature).node in head.nodes for feature in features):
             head = None
         if head:
             head.run(seeds)
-            if (gram := head.gram_at(features, len(self._factors), self.backend)) is not None:
+            if (gram := head.gram_at(features, len(batch.tasks), self.backend)) is not None:
                 return gram
-        rows: list[list[Tensor | None]] = [[None] * len(features) for _ in self._factors]
+        return self._gram_from_passes(features, seeds, head)
+
+    def _gram_from_passes(
+        self, features: list[Tensor], seeds: Seeds, head: LinearHead | None
+    ) -> Tensor | None:
+        graph, reached = self._batch.graph, False
+        rows: list[list[Tensor | None]] = [[None] * len(features) for _ in self._batch.tasks]
         for task, seed in seeds.items():
             start = head.start(task) if head else graph.roots.start({task: seed})
-            found = graph.gradients_at(start, features)
+            with graph.masked_to([task]):
+                found = graph.gradients_at(start, features)
             rows[task] = [found[key].to_dense() if key in found else None for key in features]
-        reached = any(entry is not None for row in rows for entry in row)
+            reached |= bool(found)
         return self.backend.gram(rows) if reached else None
 
-    def finish(self, weights: Tensor) -> Outcome:
-        outcome = super().finish(weights)
-        if self._gram is None:
-            return outcome
-        finite = self._gram.diagonal().isfinite()
-        # A task whose own row is not finite takes the blame. Otherwise they share it.
-        finite = finite.where(~finite.all(), outcome.finite)
-        return outcome._replace(gram=self._gram, finite=finite)
+    def finish(self, weights: Tensor) -> tuple[Row, StepRecord]:
+        gradients, record = super().finish(weights)
+        return gradients, record._replace(gram=self._gram)
+
+    def _task_norms(self, record: StepRecord) -> Tensor | None:
+        """Below the features the tasks cannot be told apart, so there they share the blame."""
+        norms = super()._task_norms(record)
+        if norms is None or not norms.isfinite().all():
+            return norms
+        return norms + self._unchecked_norm()

@@ -1,21 +1,35 @@
 """The step of a method that needs no Gram matrix: one backward pass of the weighted sum."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from ..autograd.rows import Row, take_over
-from ..inputs.micro_batch import Batch, times
-from ..jacobian.columns import columns_by_device
-from .base import Options, Outcome, StepGradients, unreached_params
+from ..autograd.graph import unreached_params
+from ..autograd.rows import Row, add_row
+from ..inputs.micro_batch import MicroBatch, multiply
+from ..jacobian.accumulator import Accumulator
+from ..jacobian.weighted_sum import combine_rows, head_weights, scaled, weighted_pass
+from ..record import StepRecord
+from .base import Step, StepKind
 
 
-class SinglePassGradients(StepGradients):
-    def __init__(self, batch: Batch, options: Options) -> None:
-        super().__init__(options)
-        self._batch = batch
-        self._ranks = options.placement.ranks
-        self._factors = batch.factors(self._ranks.size)
+class WeightedKind(StepKind):
+    def expects_no_gram(self) -> bool:
+        return not self._method.needs_gram
+
+    def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
+        if self._method.needs_gram:
+            return None
+        return self._method._weights_in_advance(batch.tasks, batch.totals.loss_sums.device)
+
+    def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
+        if self._method.needs_gram and accumulator.summed_weights is None:
+            return None
+        return WeightedStep(batch, accumulator, self._options)
+
+
+class WeightedStep(Step):
+    """Earlier micro-batches have left rows or a weighted sum, which it adds to its own pass."""
+
+    kind = "weighted"
 
     def gram(self) -> Tensor:
         raise RuntimeError("a method that asks for the Gram matrix must set needs_gram = True")
@@ -23,36 +37,39 @@ class SinglePassGradients(StepGradients):
     def combine(self, weights: Tensor) -> None:
         """The pass is left to `finish`, which also needs it for the heads."""
 
-    def _local_seeds(self, weights: Tensor) -> Tensor:
-        seeds, scale = times(weights, self._factors), self._options.scale
-        return seeds if scale is None else seeds * scale
+    def finish(self, weights: Tensor) -> tuple[Row, StepRecord]:
+        row = self._earlier_rows(weights) if self._accumulator.rows else {}
+        if self._accumulator.summed_weights is not None:
+            self._add_earlier_sum(row, weights, self._accumulator.summed_weights)
+        last = weighted_pass(self._batch, weights, self._options.weigh_heads)
+        add_row(last, row)
+        return self._checked(self._batch.placement.average(last)), self._record(weights)
 
-    def _pass(self, weights: Tensor, leaves: Sequence[Tensor], retain_graph: bool) -> Row:
-        """This rank's part of the weighted gradient."""
-        graph = self._batch.graph
-        seeds = graph.roots.seeds(self._batch.passes, self._local_seeds(weights))
-        return graph.gradients(seeds, leaves, retain_graph)
-
-    def _averaged(self, row: Row) -> Row:
-        take_over(row)
-        return self._options.placement.average(row)
-
-    def finish(self, weights: Tensor) -> Outcome:
-        graph, retain_graph = self._batch.graph, self._options.retain_graph
-        if self._options.weigh_heads or not graph.heads:
-            row = self._pass(weights, graph.params + graph.heads, retain_graph)
-            left = [task for task in graph.losses if task not in self._batch.passes]
-        else:
-            # This pass ends at the heads, so the trunk is still traversed once.
-            row = self._pass(self._head_weights(weights), graph.heads, True)
-            row |= self._pass(weights, graph.params, retain_graph)
-            left = list(graph.losses)
-        if not retain_graph:
-            graph.free(left)
-        return self._outcome(self._averaged(row), weights)
-
-    def _outcome(self, row: Row, weights: Tensor) -> Outcome:
-        if row.keys().isdisjoint(self._options.placement.params):
+    def _checked(self, gradients: Row) -> Row:
+        if gradients.keys().isdisjoint(self._batch.placement.params):
             raise unreached_params()
-        bad = self._nonfinite_rows(columns_by_device([dict(row)]), weights[:1])
-        return Outcome(row, None, ~bad[0])
+        self._unchecked = gradients
+        return gradients
+
+    def _earlier_rows(self, weights: Tensor) -> Row:
+        self._accumulator.make_room_for(self._batch)
+        heads, compared = self._accumulator.rows, set(self._batch.placement.params)
+        params = [{leaf: row.pop(leaf) for leaf in list(row) if leaf in compared} for row in heads]
+        total = self._combine(params, weights)
+        return total | self._combine(heads, head_weights(weights, self._options.weigh_heads))
+
+    def _combine(self, rows: list[Row], weights: Tensor) -> Row:
+        weights = multiply(weights, self._batch.totals.rank_corrections(self._ranks.size))
+        weights = weights.repeat(len(rows) // len(weights))
+        return combine_rows(rows, weights, self.backend, self._batch.placement.device)
+
+    def _add_earlier_sum(self, total: Row, weights: Tensor, summed_weights: Tensor) -> None:
+        """The two sets of weights differ by a factor, as when `Uniform` finds a task absent."""
+        final, summed = self._presence.select(weights), self._presence.select(summed_weights)
+        square = summed @ summed
+        factor = (final @ summed) / square.where(square > 0, 1.0)
+        head_factor = head_weights(factor, self._options.weigh_heads)
+        earlier, compared = self._accumulator.weighted_sum, set(self._batch.placement.params)
+        while earlier:
+            leaf, gradient = earlier.popitem()
+            add_row(total, {leaf: scaled(gradient, factor if leaf in compared else head_factor)})

@@ -6,12 +6,17 @@ import torch
 from ..._extension import _C
 from ..._types import Array
 from .host import Arrays, HostMethod, Index
-from .hyperparameters import ByTask, PerTask, check_number
+from .hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .state import State
 
 
-class _DualCone(HostMethod):
-    _separately: bool
+class DualConeMethod(HostMethod):
+    """What DualProj and UPGrad share."""
+
+    _separately: bool  # whether each gradient is projected alone
+
+    preference = Hyperparameter()
+    ridge = Hyperparameter()
 
     def __init__(self, *, preference: ByTask | None = None, ridge: float = 1e-4) -> None:
         self._preference = (

@@ -16,7 +16,7 @@ class TaskGradients(ABC):
 
     backend: Backend
     #: How many micro-batches kept their own J. They add up to J. It is 1 unless the method sets
-    #: `independent_batches`.
+    #: `_independent_batches`.
     micro_batches: int = 1
 
     @abstractmethod

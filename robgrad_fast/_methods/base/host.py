@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._arguments import CPU
 from ..._types import Array
-from .hyperparameters import check_integer
+from .hyperparameters import Hyperparameter, check_integer
 from .method import Method
 from .state import State
 
@@ -19,7 +19,6 @@ class HostMethod(Method):
     written in NumPy, whose operations on p values take a fraction of the time of torch's."""
 
     _on_host = True
-    _lean = True
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         arrays = {name: value.numpy() for name, value in state.items()}
@@ -46,6 +45,8 @@ class HostMethod(Method):
 class RandomMethod(HostMethod):
     """Draws from a stream of its own, which is part of the state. Equal seeds give equal draws,
     whatever torch's seed is, so all ranks agree."""
+
+    seed = Hyperparameter()
 
     def __init__(self, *, seed: int = 0) -> None:
         self._seed = check_integer("seed", seed, -(2**63), 2**64 - 1)

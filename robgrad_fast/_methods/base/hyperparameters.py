@@ -1,7 +1,7 @@
-"""Checks of the methods' hyper-parameters."""
+"""The methods' hyper-parameters: their checks, and how they are read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._arguments import CPU, Values, check_task_count, check_vector
 from ..._transfer import upload
+from ..._types import TaskNames
 
 
 def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
@@ -42,13 +43,13 @@ class PerTask:
     """A hyper-parameter with one finite float64 value for each task: a list in the tasks' order,
     or a dict by task name. A dict may leave tasks out if there is a `default`."""
 
-    keys: tuple[str | int, ...] | None = None  # of a dict
+    keys: TaskNames | None = None  # of a dict
 
     def __init__(
         self, name: str, values: ByTask, *, signed: bool, default: float | None = None
     ) -> None:
         self._name, self._default = name, default
-        self._ordered: dict[tuple[str | int, ...], PerTask] = {}
+        self._ordered: dict[TaskNames, PerTask] = {}
         if isinstance(values, Mapping):
             self.keys = tuple(values)
             values = [_scalar(f"{name}[{key!r}]", value) for key, value in values.items()]
@@ -85,8 +86,10 @@ class PerTask:
         if self.keys is None and tasks != self.count:
             raise ValueError(f"{self._name} has {self.count} values, but there are {tasks} tasks")
 
-    def ordered(self, tasks: tuple[str | int, ...]) -> "PerTask":
-        """A dict's values as a list in the order of `tasks`."""
+    def ordered(self, tasks: TaskNames) -> "PerTask":
+        """The values as a list in the order of `tasks`."""
+        if self.keys is None:
+            return self
         if tasks not in self._ordered:  # kept, so that a step copies nothing to the device
             values = dict(zip(self.keys or (), self.array.tolist(), strict=True))
             if unknown := [key for key in values if key not in tasks]:
@@ -105,6 +108,43 @@ class PerTask:
         if self._values.device != device:
             self._values = upload(torch.from_numpy(self.array), device)
         return self._values if isinstance(present, slice) else self._values[present]
+
+
+class Hyperparameter:
+    """A method's argument as a read-only attribute. Its value is kept under its name with a leading
+    underscore, unless `read` says where."""
+
+    def __init__(self, read: Callable[[Any], Any] | None = None) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, method: object, owner: type | None = None) -> Any:
+        if method is None:
+            return self
+        if self._name in vars(method):
+            return vars(method)[self._name]
+        value = self._read(method) if self._read else getattr(method, f"_{self._name}")
+        return value.given() if isinstance(value, PerTask) else value
+
+    def __set__(self, method: object, value: object) -> None:
+        kind = type(method)
+        if kind.__module__.startswith("robgrad_fast."):
+            raise AttributeError(
+                f"{kind.__name__}.{self._name} cannot be set: make a new {kind.__name__}, and load "
+                "this one's state_dict() into it"
+            )
+        vars(method)[self._name] = value  # a user's subclass may have an attribute of this name
+
+
+def hyperparameters_of(method: object) -> dict[str, Any]:
+    return {
+        name: getattr(method, name)
+        for kind in reversed(type(method).__mro__)
+        for name, member in vars(kind).items()
+        if isinstance(member, Hyperparameter)
+    }
 
 
 def _scalar(name: str, value: object) -> float:

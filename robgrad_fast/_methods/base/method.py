@@ -1,6 +1,6 @@
 """The base class of all methods."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,25 +16,27 @@ from ..._arguments import (
     float64_device,
 )
 from ..._backends import Backend, select
-from ..._extension import _C
-from ..._transfer import is_capturing
+from ..._finite import all_finite, both
+from ..._types import TaskNames
+from . import checkpoint
 from .context import Context
 from .gradients import TaskGradients
-from .hyperparameters import PerTask
+from .hyperparameters import PerTask, hyperparameters_of
 from .presence import Mask, Presence
-from .state import FORMAT, Memory, State, check_format, restore
-
-_ALL = slice(None)
-_NO_GRAM = torch.empty(0, 0, dtype=torch.float64, device=CPU)
-# A replay writes to these states, so they must outlive reset() and their methods.
-_captured: dict[int, Memory] = {}
+from .state import State, Stateful
+from .transaction import StateUpdate, held_methods, propose
 
 
-class Method:
+class Method(Stateful):
     """A rule that turns the Gram matrix and the losses into task weights.
 
     A subclass defines `weigh`, and `initial_state` if it remembers anything. This class then
     handles absent tasks, non-finite input and `state_dict`.
+
+    A method may hold other methods as attributes, alone or in a list, tuple or dict, and call them
+    in `weigh`. Their state is saved, restored and rolled back with its own.
+
+    The arguments of the built-in methods can be read as attributes, and cannot be set.
 
     Examples:
         >>> class InverseNorm(Method):
@@ -49,18 +51,9 @@ class Method:
     signed_weights: bool = False
     """True if a weight can be negative. `Balancer` then leaves the heads unweighted by default."""
 
-    _memory: Memory | None = None
-    _context = Context()
-    _backend: Backend | None = None  # the balancer's, during a step
+    _has_weights = True  # False if the direction is not a weighted sum of the task gradients
     _independent_batches = False  # whether each micro-batch must keep its own task gradients
-    _on_host = False  # whether G and f are brought to the CPU, where the state then lives
-    _lean = False  # whether `weigh` returns a tensor that nothing else holds, and may be run again
-    _infallible = False  # also: given finite input, it raises before any change or else succeeds
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if not cls.__module__.startswith("robgrad_fast."):
-            cls._lean = cls._infallible = False  # a user's subclass has made neither promise
+    _backend: Backend | None = None  # the balancer's, during a step
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         """The named tensors that the method starts from."""
@@ -79,85 +72,112 @@ class Method:
     ) -> Tensor:
         """Returns the (p,) float64 weights and advances the state.
 
-        `present` is p booleans. An absent task gets weight 0, and its loss and its row of `gram`
-        are ignored. Non-finite input gives NaN weights, and leaves the state as it was.
-        """
-        tasks = _C.plain_vector(losses)
-        if not self.needs_gram:
-            gram = _NO_GRAM
-        elif _C.plain_matrix(gram) != tasks:
-            tasks = 0
-        if not tasks:
-            return self._convert_and_call(gram, losses, present)
-        return self._call(gram, losses, present, tasks)  # type: ignore[arg-type]
+        Args:
+            gram: The (p, p) Gram matrix. It is ignored unless `needs_gram`.
+            losses: The p losses.
+            present: p booleans. An absent task gets weight 0, and its loss and its row of `gram`
+                are ignored.
 
-    def _convert_and_call(
-        self, gram: Tensor | None, losses: Values, present: Mask | None
-    ) -> Tensor:
-        matrix, vector = _checked(gram, losses, self.needs_gram)
-        context, device = self._context, float64_device(vector.device)
-        if matrix.dtype != torch.float64:
-            self._context = context._replace(rough=True)
-        home = CPU if self._on_host else device
-        vector = vector.to(home).double()
-        matrix = matrix.to(home).double() if len(matrix) else matrix
+        Non-finite input gives NaN weights, and leaves the state as it was.
+        """
+        matrix, vector = _checked_input(gram, losses, self.needs_gram)
+        if present is None and (outer := self._outer_presence) and self._is_cut_to(outer, vector):
+            matrix = matrix if matrix is None else outer.expand_matrix(matrix)
+            weights = Method.__call__(self, matrix, outer.expand(vector), present=outer.mask)
+            return outer.select(weights)
+        device, context = float64_device(vector.device), self._context
+        presence = Presence(present, len(vector), CPU if self._on_host else device)
+        if matrix is not None and matrix.dtype != torch.float64:
+            self._context = context._replace(low_precision=True)
         try:
-            plain = home == CPU and (not len(matrix) or _C.plain_matrix(matrix))
-            tasks = _C.plain_vector(vector) if plain else 0
-            return self._call(matrix, vector, present, tasks).to(device)
+            weights, update = propose(
+                self,
+                len(vector),
+                device,
+                lambda state: self._checked_weigh(matrix, vector, presence, state),
+            )
         finally:
             self._context = context
+        update.commit(all_finite(weights))
+        return weights.to(device)
 
-    def _call(self, gram: Tensor, losses: Tensor, present: Mask | None, tasks: int) -> Tensor:
-        """Takes a short cut for the usual step on a CPU, where a method may need less time than
-        the general checks do. `tasks` is 0 unless the input is there, and known to be finite."""
-        memory = self._memory
-        if present is None and memory and memory.tasks == tasks and memory.device == CPU:
-            if self._infallible:
-                return self.weigh(gram, losses, memory.tensors, _ALL)
-            if self._lean:
-                state = memory.tensors and {name: x.clone() for name, x in memory.tensors.items()}
-                weights = self.weigh(gram, losses, state, _ALL)
-                if _C.plain_vector(weights) == tasks:
-                    memory.tensors.update(state)
-                    return weights
-        return self._guarded_call(gram, losses, present)
+    def _is_cut_to(self, presence: Presence, losses: Tensor) -> bool:
+        """Whether the method that holds this one has passed on just the tasks present."""
+        same_tasks = self._memory is None or self._memory.tasks == presence.count
+        return same_tasks and len(losses) == len(presence.tasks)
 
-    def _guarded_call(self, matrix: Tensor, vector: Tensor, present: Mask | None) -> Tensor:
-        device = vector.device
-        presence = Presence(present, len(vector), device)
-        vector = presence.select(vector)
-        matrix = presence.submatrix(matrix) if len(matrix) else vector.new_empty(0, 0)
+    def _checked_weigh(
+        self, gram: Tensor | None, losses: Tensor, presence: Presence, state: State
+    ) -> Tensor:
+        """`weigh` for all p tasks. The weights are all NaN if any input or weight is not finite."""
+        device = CPU if self._on_host else float64_device(losses.device)
+        presence = presence.to(device)
+        # `weigh` gets copies, which it may overwrite.
+        losses = presence.select(_float64_copy(losses, device))
+        if gram is None:
+            gram, finite = losses.new_empty(0, 0), all_finite(losses)
+        else:
+            gram = presence.submatrix(_float64_copy(gram, device))
+            finite = all_finite(gram, losses)
+        if finite is False:
+            return losses.new_full((presence.count,), torch.nan)
+        if isinstance(finite, Tensor):  # the device is not awaited, so `weigh` runs in any case
+            gram, losses = gram.where(finite, 1.0), losses.where(finite, 1.0)
 
-        def weigh(state: State) -> tuple[Tensor, Tensor]:
-            finite = matrix.isfinite().all() & vector.isfinite().all()
-            if finite.is_cpu and not finite:
-                return vector.new_empty(presence.count), finite
-            # On a device the verdict is not awaited, so `weigh` runs on harmless stand-ins.
-            # Either way it gets copies, which it may overwrite.
-            inputs = (x.clone() if x.is_cpu else x.where(finite, 1.0) for x in (matrix, vector))
-            weights = self.weigh(next(inputs), next(inputs), state, presence.index)
-            weights = _checked_weights(type(self).__name__, weights, len(vector))
-            return presence.expand(weights), finite & weights.isfinite().all()
+        held = {} if presence.complete else held_methods(self)
+        try:
+            for method in held.values():
+                method._outer_presence = presence
+            weights = self.weigh(gram, losses, state, presence.index)
+        finally:
+            for method in held.values():
+                method._outer_presence = None
 
-        weights, good = self._attempt(presence.count, device, weigh)
-        return weights.where(good, torch.nan)
+        weights = presence.expand(_checked_weights(self, weights, len(presence.tasks)))
+        finite = both(finite, all_finite(weights))
+        if isinstance(finite, Tensor):
+            return weights.where(finite, torch.nan)
+        return weights.clone() if finite else torch.full_like(weights, torch.nan)
+
+    def _propose(
+        self, gradients: TaskGradients, losses: Tensor, presence: Presence, context: Context
+    ) -> tuple[Tensor, StateUpdate]:
+        """One training step's p weights, and the state to keep if the step turns out finite."""
+        self._context, self._backend = context, gradients.backend
+        try:
+            return propose(
+                self,
+                presence.count,
+                losses.device,
+                lambda state: self._step(gradients, losses, presence, state),
+            )
+        finally:
+            self._backend = None
 
     def _step(
         self, gradients: TaskGradients, losses: Tensor, presence: Presence, state: State
     ) -> Tensor:
-        """Forms the direction from J and returns the p weights. Runs within `_attempt`."""
+        """Forms the direction from J and returns the p weights. A method overrides this to use a
+        fused kernel, or more of J than its Gram matrix."""
         gram = gradients.gram() if self.needs_gram else None
-        self._backend = gradients.backend
-        try:
-            weights = self(gram, losses, present=presence.argument).detach().double()
-        finally:
-            self._backend = None
+        weights = self._weights_in_step(gram, losses, presence, state)
         gradients.combine(weights)
         return weights
 
+    def _weights_in_step(
+        self, gram: Tensor | None, losses: Tensor, presence: Presence, state: State
+    ) -> Tensor:
+        if type(self).__call__ is not Method.__call__:
+            return self(gram, losses, present=presence.argument).detach().double()
+        weights = self._checked_weigh(gram, losses, presence, state)
+        return weights.to(losses.device) if self._on_host else weights
+
+    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+        """The weights of all p tasks up to a common positive factor, if no loss can change them."""
+        return None
+
     def _weighs_as(self, kind: type["Method"]) -> bool:
-        """False for a subclass with weights of its own, which `kind._step` would bypass."""
+        """False for a subclass with weights of its own, which `kind`'s short cuts would bypass."""
         return type(self).weigh is kind.weigh and type(self).__call__ is kind.__call__
 
     def _in_order(self, values: PerTask) -> PerTask:
@@ -170,96 +190,52 @@ class Method:
     def _kernels(self, device: torch.device) -> Backend:
         return self._backend or select("auto", device)
 
-    def _attempt(
-        self, tasks: int, device: torch.device, step: Callable[[State], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
-        """Runs `step` on a copy of the state. It returns (weights, good), and the copy is kept
-        only if `good` is true and nothing was raised."""
-        before, device = self._memory, CPU if self._on_host else device
-        if before is not None and before.tasks != tasks and before.tensors:
-            raise ValueError(
-                f"losses has {tasks} tasks, but {type(self).__name__} has state for "
-                f"{before.tasks}: call reset() to start again"
-            )
-        if before is not None and before[:2] == (tasks, device):
-            kept = before
-        else:
-            kept = self._build_memory(tasks, device, before and before.tensors)
-        if is_capturing(device):
-            _captured[id(kept)] = kept
-        self._memory = kept.copy()
-        try:
-            weights, good = step(self._memory.tensors)
-        except BaseException:
-            self._memory = before
-            raise
-        if not (good.is_cpu or self._on_host):
-            kept.overwrite_if(good, self._memory)
-            self._memory = kept
-        elif not good:
-            self._memory = before
-        return weights, good
-
-    def _build_memory(
-        self, tasks: int, device: torch.device, saved: Mapping[str, Any] | None
-    ) -> Memory:
-        fresh = self.initial_state(tasks, device)
-        if fresh and is_capturing(device):
-            raise RuntimeError(
-                f"{type(self).__name__} has no state on {device} yet, so every replay of this CUDA "
-                "graph would start it anew: take a step before the capture"
-            )
-        return Memory(tasks, device, fresh if saved is None else restore(saved, fresh))
-
     def reset(self) -> None:
         """Forgets the state and the number of tasks."""
-        self._memory = None
+        for method in (self, *held_methods(self).values()):
+            method._memory = None
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as tensors and plain values. Hyper-parameters are not in it."""
-        memory = self._memory
-        return {
-            "format": FORMAT,
-            "method": type(self).__name__,
-            "tasks": memory and memory.tasks,
-            "state": memory.copy().tensors if memory else {},
-        }
+        return checkpoint.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes over a state of the same method and task count. Refuses any other, unchanged."""
-        name = type(self).__name__
-        state = check_format(state, {"method", "tasks", "state"}, "a method")
-        if state["method"] != name:
-            raise ValueError(f"state is for the method {state['method']!r}, not {name!r}")
-        tasks = state["tasks"]
-        if tasks is None:
-            return self.reset()
-        if not isinstance(tasks, int):
-            raise TypeError(f"state['tasks'] must be an integer, got {type(tasks).__name__}")
-        if self._memory is not None and self._memory.tasks != tasks:
-            raise ValueError(f"state is for {tasks} tasks, but {name} has {self._memory.tasks}")
-        if self._memory is None or self._memory.device == CPU:
-            self._memory = self._build_memory(check_task_count("state", tasks), CPU, state["state"])
-        else:  # in place, since a CUDA graph may be using it
-            restore(state["state"], self._memory.tensors)
+        """Takes over a state from `state_dict`.
+
+        Raises:
+            ValueError: If it is of another method, task count or set-up. Nothing is then changed.
+        """
+        checkpoint.load(self, state)
+
+    def __repr__(self) -> str:
+        arguments = (f"{name}={value!r}" for name, value in hyperparameters_of(self).items())
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def _checked(gram: Tensor | None, losses: Values, needs_gram: bool) -> tuple[Tensor, Tensor]:
+def _float64_copy(values: Tensor, device: torch.device) -> Tensor:
+    if values.dtype == torch.float64 and values.device == device:
+        return values.clone(memory_format=torch.contiguous_format)
+    return values.to(device).double()  # in this order, since MPS has no float64
+
+
+def _checked_input(
+    gram: Tensor | None, losses: Values, needs_gram: bool
+) -> tuple[Tensor | None, Tensor]:
     if needs_gram:
         gram = check_gram(gram)
         return gram, check_vector("losses", losses, gram.shape[0], gram.device)
     losses = check_vector("losses", losses, None, None)
     check_task_count("losses", losses.shape[0])
-    return _NO_GRAM, losses
+    return None, losses
 
 
-def _checked_weights(method: str, weights: object, tasks: int) -> Tensor:
+def _checked_weights(method: Method, weights: object, tasks: int) -> Tensor:
     """One value too few would otherwise be broadcast over the tasks present."""
-    name = f"the result of {method}.weigh()"
+    name = f"the result of {type(method).__name__}.weigh()"
     weights = check_floating(name, weights)
     if weights.shape != (tasks,):
         raise ValueError(
             f"{name} must have shape ({tasks},), one weight for each task present, "
             f"got {tuple(weights.shape)}"
         )
-    return weights.double()
+    return weights if weights.dtype == torch.float64 else weights.double()

@@ -11,6 +11,8 @@ Mask = Tensor | Sequence[bool]
 
 
 class Presence:
+    """Cuts tensors with one entry per task to the tasks present, and expands them again."""
+
     def __init__(self, mask: Mask | None, count: int, device: torch.device) -> None:
         self.count = count
         self.mask = [True] * count if mask is None else _checked(mask, count)
@@ -21,6 +23,11 @@ class Presence:
         self.index: Tensor | slice = slice(None)
         if not self.complete:
             self.index = upload(torch.tensor(self.tasks, device="cpu"), device)
+
+    def to(self, device: torch.device) -> "Presence":
+        if isinstance(self.index, slice) or self.index.device == device:
+            return self
+        return Presence(self.mask, self.count, device)
 
     def select(self, vector: Tensor) -> Tensor:
         return vector if self.complete else vector[self.index]
@@ -42,6 +49,8 @@ class Presence:
 
 
 def _checked(mask: Mask, count: int) -> list[bool]:
+    if type(mask) is list and len(mask) == count and set(map(type, mask)) == {bool} and any(mask):
+        return mask  # as a balancer gives it, in a tenth of the time
     flags = torch.as_tensor(mask, device="cpu")
     if flags.dtype != torch.bool or flags.shape != (count,):
         raise ValueError(f"present must be {count} booleans, one per task, got {mask}")

@@ -9,7 +9,9 @@ from .host import Arrays, HostMethod, Index
 _EPSILON = np.finfo(np.float64).eps
 
 
-class _Spectral(HostMethod):
+class SpectralMethod(HostMethod):
+    """Leaves the zero gradients out, and solves for the others."""
+
     signed_weights = True
     _share_if_all_zero = 0.0
 
@@ -29,17 +31,19 @@ class _Spectral(HostMethod):
 
     def _cosine_spectrum(self, gram: Array, norms: Array, tasks: int) -> tuple[Array, Array]:
         """Unlike G's own, it shows the rank however far apart the norms are."""
-        return _spectrum(gram / norms / norms[:, None], tasks, tasks * self._context.noise)
+        return spectrum(gram / norms / norms[:, None], tasks, tasks * self._context.noise)
 
 
-def _rescaled(values: Array, vectors: Array, norms: Array, tasks: int) -> tuple[Array, Array]:
+def rescaled_spectrum(
+    values: Array, vectors: Array, norms: Array, tasks: int
+) -> tuple[Array, Array]:
     """G's spectrum, from the part of the cosines' that is not noise."""
     rows = vectors * np.sqrt(values) * norms[:, None]
-    rank, (values, vectors) = len(values), _spectrum(rows @ rows.T, tasks)
+    rank, (values, vectors) = len(values), spectrum(rows @ rows.T, tasks)
     return values[-rank:], vectors[:, -rank:]
 
 
-def _spectrum(matrix: Array, tasks: int, noise: float = 0.0) -> tuple[Array, Array]:
+def spectrum(matrix: Array, tasks: int, noise: float = 0.0) -> tuple[Array, Array]:
     """The eigenvalues that are above rounding, in rising order, and their vectors as columns."""
     values, vectors = (x.numpy() for x in torch.linalg.eigh(torch.from_numpy(matrix)))
     first = values.searchsorted(max(tasks * _EPSILON * values[-1], noise), "right")

@@ -1,4 +1,4 @@
-"""A method's state: changed all at once or not at all, and stored with a format version."""
+"""A method's state."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,38 +7,39 @@ import torch
 from torch import Tensor
 
 from ..._transfer import upload
+from .context import Context
+from .presence import Presence
 
 State = dict[str, Tensor]
 
-FORMAT = 1
-
 
 class Memory(NamedTuple):
+    """A state, and what it was made for."""
+
     tasks: int
     device: torch.device
     tensors: State
 
     def copy(self) -> "Memory":
-        return self._replace(tensors={name: value.clone() for name, value in self.tensors.items()})
+        tensors = {name: value.clone() for name, value in self.tensors.items()}
+        return Memory(self.tasks, self.device, tensors)
 
-    def overwrite_if(self, good: Tensor, other: "Memory") -> None:
+    def overwrite_if(self, condition: Tensor, other: "Memory") -> None:
         """Decides on the device, and in place, so that a CUDA graph can replay it."""
         for name, value in self.tensors.items():
-            torch.where(good.to(value.device), other.tensors[name], value, out=value)
+            torch.where(condition.to(value.device), other.tensors[name], value, out=value)
 
 
-def check_format(state: object, keys: set[str], owner: str) -> Mapping[str, Any]:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be a dict from state_dict(), got {type(state).__name__}")
-    version = state.get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise ValueError(
-            f"state has format {version}, but this release reads up to {FORMAT}: "
-            "upgrade robgrad_fast"
-        )
-    if version != FORMAT or set(state) != {"format", *keys}:
-        raise ValueError(f"state is not {owner}'s state_dict: it has the keys {list(state)}")
-    return state
+class Stateful:
+    """The part of a method that transactions and checkpoints work on."""
+
+    _on_host = False  # whether G and f are brought to the CPU, where the state then lives
+    _memory: Memory | None = None
+    _context = Context()
+    _outer_presence: Presence | None = None  # while a method that holds this one lacks some tasks
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        raise NotImplementedError
 
 
 def restore(saved: Mapping[str, Any], fresh: State) -> State:

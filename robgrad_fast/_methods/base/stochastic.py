@@ -10,9 +10,10 @@ from .shares import equal_shares
 from .state import State
 
 
-class _Stochastic(Method):
+class StochasticMethod(Method):
+    """With independent batches, it is weighed on J₁J₂ᵀ in the place of G."""
+
     _on_host = True
-    _lean = True
     _batches: int  # how many independent ones the published form takes
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
@@ -36,7 +37,7 @@ class _Stochastic(Method):
         blocks = gradients.stacked_gram().reshape(count, len(losses), count, len(losses))
         # A NaN in any block reaches the products, since 0 × NaN is NaN.
         products = (blocks * dealt[0, :, None, None, None] * dealt[1, :, None]).sum((0, 2))
-        weights = self(products, losses, present=presence.argument)
+        weights = self._weights_in_step(products, losses, presence, state)
         applied = dealt[2] if batches > 2 else torch.ones_like(dealt[0])
         gradients.combine_stacked(torch.outer(applied, weights).flatten())
         return weights

@@ -1,4 +1,4 @@
-"""Stops paying for products while they keep failing to reach the tolerance."""
+"""After matrix-free steps miss the tolerance, takes exact steps for a while."""
 
 from typing import NamedTuple
 

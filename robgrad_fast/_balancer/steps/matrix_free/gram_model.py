@@ -1,7 +1,7 @@
 """A low-rank stand-in for G, built from products Gv, and bounds on the weights that it gives.
 
 RobGrad minimises φ(w) = −w·f + (α/2)·wᵀGw + β‖w − previous‖², which is 2β-strongly convex. Both
-bounds are on ‖w − w*‖, and nothing here waits for the device.
+bounds are on ‖w − w*‖, and nothing here synchronises with the host.
 """
 
 import torch

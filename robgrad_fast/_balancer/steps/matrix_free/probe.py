@@ -12,13 +12,13 @@ from torch.autograd.graph import Node
 
 from ...._backends import Backend
 from ...autograd.graph import Graph
+from ...autograd.topology import name_of
 from .products import (
     NoProducts,
     Products,
     Traits,
     hooked,
     mismatch,
-    name_of,
     needed_results,
     rounding_of,
     squared_norm,
@@ -27,7 +27,7 @@ from .tangents import Gradients
 
 
 class Probe:
-    """Raises `NoProducts` if the graph fails. It is local to this rank, and waits for the device.
+    """Raises `NoProducts` if the graph fails. It is local to this rank, and synchronises.
 
     The test is u·J(Jᵀu) = ‖Jᵀu‖². It is also made on each custom function alone, which finds one
     whose share of the gradient is below the rounding of the rest.
@@ -58,7 +58,7 @@ class Probe:
                     f"{tuple(param.shape)}"
                 )
         square = squared_norm(products.row, graph.params, backend)
-        error = mismatch(seeds, products.times(products.row, square), square, traits.rounding)
+        error = mismatch(seeds, products.jvp(products.row, square), square, traits.rounding)
         #: False if the gradient was zero or not finite, which proves nothing.
         self.conclusive = bool(square > 0 and error.isfinite())
         if self.conclusive and error > 0:

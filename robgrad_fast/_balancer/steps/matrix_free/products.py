@@ -1,4 +1,4 @@
-"""Products Jx by a double backward pass, and the checks that a graph gives the right ones.
+"""Jacobian–vector products Jx by a double backward pass, and checks of them.
 
 The gradient g = Jᵀu is linear in the seeds u, so the gradient of g·x with respect to u is Jx.
 """
@@ -15,8 +15,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from ...._arguments import float64_device
 from ...._backends import Backend
+from ...._torch_private import output_type
 from ...autograd.graph import Graph
 from ...autograd.rows import Row
+from ...autograd.topology import name_of
 from ...jacobian.columns import Columns
 from .tangents import RULES, Gradients, shortcut
 
@@ -29,13 +31,13 @@ class Traits:
     """What a graph is made of. Two graphs with the same traits are fit for products alike."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.nodes = graph.nodes()
+        self.nodes = graph.topology.nodes()
         types: dict[type, Node] = {}
         dtypes = {param.dtype for param in graph.params}
         for node in self.nodes:
             types[type(node)] = node
             # An Unbind or a Split may have p outputs, but they share one dtype.
-            dtypes.update(output.dtype for output in node._input_metadata[:1])
+            dtypes.add(output_type(node)[0])
         #: Those whose backward pass is not PyTorch's own.
         self.custom: list[Node] = []
         if any(_is_custom(node) for node in types.values()):
@@ -51,10 +53,6 @@ class Traits:
 
 def _is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
-
-
-def name_of(node: Any) -> str:
-    return str(node._forward_cls.__qualname__ if hasattr(node, "_forward_cls") else node.name())
 
 
 def rounding_of(dtype: torch.dtype | None, device: torch.device) -> float:
@@ -76,7 +74,7 @@ def mismatch(seeds: Tensor, product: Tensor, square: Tensor, rounding: float) ->
 
 def squared_norm(row: Row, params: Sequence[Tensor], backend: Backend) -> Tensor:
     columns = Columns(params, [dict(row)])
-    if all(entry is None for entry in columns.rows[0]):
+    if columns.is_empty():
         return torch.zeros((), dtype=torch.float64, device=float64_device(params[0].device))
     return backend.gram(columns.rows)[0, 0]
 
@@ -102,8 +100,8 @@ class Products:
             hooked(traits.custom, self._note_detached),
             hooked(traits.with_rules, shortcut),
         ):
-            factors = graph.roots.seeds(tasks, self._seeds)
-            row = graph.gradients(factors, leaves, retain_graph=True, create_graph=True)
+            task_seeds = graph.roots.seeds(tasks, self._seeds)
+            row = graph.gradients(task_seeds, leaves, retain_graph=True, create_graph=True)
             # Edges in place of tensors, so that the gradient's memory can go before the graph's.
             self._edges = {
                 param: get_gradient_edge(row[param])
@@ -127,7 +125,7 @@ class Products:
                 if not _derives_from(result, sources):
                     self.detached.add((name_of(node), index))
 
-    def times(self, direction: Row, square: Tensor) -> Tensor:
+    def jvp(self, direction: Row, square: Tensor) -> Tensor:
         """Jx, where `square` is ‖x‖²."""
         params = [param for param in self._edges if param in direction]
         tangents, length = [direction[param] for param in params], None

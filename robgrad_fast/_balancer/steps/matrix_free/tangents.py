@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._torch_private import saved
+
 Gradients = Sequence[Tensor | None]
 Tangent = Tensor | None
 
@@ -25,23 +27,26 @@ def _add(first: Tangent, second: Tangent) -> Tangent:
 
 def _convolution(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tangent) -> Tangent:
     geometry = (
-        *(node._saved_stride, node._saved_padding, node._saved_dilation),
-        *(node._saved_transposed, node._saved_output_padding, node._saved_groups),
+        *(saved(node, "stride"), saved(node, "padding"), saved(node, "dilation")),
+        *(saved(node, "transposed"), saved(node, "output_padding"), saved(node, "groups")),
     )
-    weight, total = node._saved_weight, None
+    weight, total = saved(node, "weight"), None
     if of_weight is not None or of_input is None:
         of_weight = torch.zeros_like(weight) if of_weight is None else of_weight
-        total, of_bias = torch.convolution(node._saved_input, of_weight, of_bias, *geometry), None
+        total, of_bias = (
+            torch.convolution(saved(node, "input"), of_weight, of_bias, *geometry),
+            None,
+        )
     if of_input is not None:
         total = _add(total, torch.convolution(of_input, weight, of_bias, *geometry))
     return total
 
 
 def _batch_norm(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tangent) -> Tangent:
-    inputs, weight, total = node._saved_input, node._saved_weight, None
-    running = node._saved_running_mean, node._saved_running_var
-    mean, inverse_deviation = node._saved_result1, node._saved_result2
-    training, eps = node._saved_training, node._saved_eps
+    inputs, weight, total = saved(node, "input"), saved(node, "weight"), None
+    running = saved(node, "running_mean"), saved(node, "running_var")
+    mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
+    training, eps = saved(node, "training"), saved(node, "eps")
     if of_input is not None:  # the layer's Jacobian with respect to its input is symmetric
         statistics = *running, mean, inverse_deviation, training, eps
         mask = [True, False, False]
@@ -56,8 +61,12 @@ def _batch_norm(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tange
 
 
 def _layer_norm(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tangent) -> Tangent:
-    inputs, weight, shape = node._saved_input, node._saved_weight, node._saved_normalized_shape
-    mean, inverse_deviation = node._saved_result1, node._saved_result2
+    inputs, weight, shape = (
+        saved(node, "input"),
+        saved(node, "weight"),
+        saved(node, "normalized_shape"),
+    )
+    mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
     total = None
     if of_input is not None:  # without the weight, the Jacobian is symmetric
         ones = None if weight is None else torch.ones_like(weight)

@@ -5,9 +5,11 @@ order, is read by entry (i // stride) % p alone. An operation that is not listed
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from torch.autograd.graph import GradientEdge, Node
+
+from ..._torch_private import output_shape, saved
 
 _RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _REDUCTIONS = {"Mean", "Sum", "Nansum", "Logsumexp", "Amax", "Amin"}
@@ -22,32 +24,30 @@ _ELEMENTWISE = {
 Shape = tuple[int, ...]
 
 
+class Separation(NamedTuple):
+    nodes: list[Node]  # between the vector and the layer
+    layer: Node  # the matrix product in which all the vector's paths end
+    stride: int  # of the layer's output
+
+
 def operation(node: Node | None) -> str | None:
     """As in "Mean", for PyTorch's own nodes. A custom function may have any name."""
     name = type(node).__name__
     return name.rpartition("Backward")[0] if type(node).__module__ == "builtins" else None
 
 
-def shape_of(edge: GradientEdge) -> Shape:
-    output = edge.node._input_metadata[edge.output_nr]
-    return (0,) if output.is_nested_tensor else tuple(output.shape)
-
-
-def find_layer(vector: GradientEdge) -> tuple[list[Node], int] | None:
-    """The nodes from `vector` to the matrix product that all its paths end in, which comes last,
-    and the stride of that product's output. `vector` has at least two entries."""
-    (tasks,) = shape_of(vector)
+def find_layer(vector: GradientEdge) -> Separation | None:
+    """`vector` has at least two entries."""
+    (tasks,) = output_shape(vector)
     strides: dict[Node, int] = {}
     layers: list[Node] = []
     pending = [(vector, 1)]
     while pending:
         edge, stride = pending.pop()
-        node, shape = edge.node, shape_of(edge)
-        if 0 in shape:
+        node, shape = edge.node, output_shape(edge)
+        if 0 in shape or strides.get(node, stride) != stride:
             return None
         if node in strides:
-            if strides[node] != stride:
-                return None
             continue
         strides[node] = stride
         if operation(node) in ("Addmm", "Mm"):
@@ -59,14 +59,14 @@ def find_layer(vector: GradientEdge) -> tuple[list[Node], int] | None:
         if not children:  # a leaf
             return None
         for child in children:
-            if not (below := _stride_below(node, shape, shape_of(child), tasks, stride)):
+            if not (below := _stride_below(node, shape, output_shape(child), tasks, stride)):
                 return None
             pending.append((child, below))
     stride = strides.pop(layers[0])
-    return [*strides, layers[0]], stride
+    return Separation(list(strides), layers[0], stride)
 
 
-def _stride_below(node: Any, output: Shape, below: Shape, tasks: int, stride: int) -> int | None:
+def _stride_below(node: Node, output: Shape, below: Shape, tasks: int, stride: int) -> int | None:
     """The stride of an input of `node`, whose shape is `below`."""
     name = operation(node)
     if name in _RESHAPES or (name in _ELEMENTWISE and below == output):
@@ -75,28 +75,30 @@ def _stride_below(node: Any, output: Shape, below: Shape, tasks: int, stride: in
         return stride * below[-1]
     if name in ("LogSoftmax", "Softmax"):
         # Each run of `stride` elements may be mixed, and so may whole rounds of all the tasks.
-        axis = signed(node._saved_dim) % len(output)
+        axis = signed(saved(node, "dim")) % len(output)
         within = stride % math.prod(output[axis:]) == 0
         return stride if within or math.prod(output[axis + 1 :]) % (tasks * stride) == 0 else None
-    axes = list(range(len(below)))  # the input's axis behind each of the output's
-    if name in _REDUCTIONS and getattr(node, "_saved_dim", None):
-        reduced = {signed(axis) % len(below) for axis in node._saved_dim}
-        axes = axes if node._saved_keepdim else [axis for axis in axes if axis not in reduced]
-    elif name == "NllLoss2D":
-        del axes[1]
-    elif name == "Transpose":
-        first, second = signed(node._saved_dim0), signed(node._saved_dim1)
-        axes[first], axes[second] = axes[second], axes[first]
-    elif name == "Permute":
-        axes = [axes[signed(axis)] for axis in node._saved_dims]
-    elif name == "T":
-        axes.reverse()
-    else:
-        return None
-    for place, axis in enumerate(axes):
+    for place, axis in enumerate(_input_axes(node, len(below))):
         if output[place] == tasks and math.prod(output[place + 1 :]) == stride:
             return math.prod(below[axis + 1 :])
     return None
+
+
+def _input_axes(node: Node, ndim: int) -> list[int]:
+    """The input's axis behind each of the output's. It is empty for an unknown operation."""
+    name, axes = operation(node), list(range(ndim))
+    if name in _REDUCTIONS and saved(node, "dim"):
+        reduced = {signed(axis) % ndim for axis in saved(node, "dim")}
+        return axes if saved(node, "keepdim") else [axis for axis in axes if axis not in reduced]
+    if name == "NllLoss2D":
+        return [0, *axes[2:]]
+    if name == "Transpose":
+        first, second = signed(saved(node, "dim0")), signed(saved(node, "dim1"))
+        axes[first], axes[second] = axes[second], axes[first]
+        return axes
+    if name == "Permute":
+        return [axes[signed(axis)] for axis in saved(node, "dims")]
+    return axes[::-1] if name == "T" else []
 
 
 def signed(axis: int) -> int:

@@ -1,0 +1,184 @@
+"""From the arguments of one call to a `MicroBatch`. An error is raised on every rank, before any
+backward pass, and changes nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from ..._arguments import CPU, float64_device
+from ..._types import TaskNames
+from ..autograd.graph import Graph, unreached_params
+from ..options import Options
+from ..parallel.agreement import agree_on_tasks
+from ..parallel.placement import Placement
+from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, report_refusal
+from ..scaling import LossScale
+from .features import Features, check_features
+from .losses import Counts, Losses, check_task_names, order_counts, order_losses
+from .micro_batch import MicroBatch, RunningTotals, multiply
+
+
+class Call(NamedTuple):
+    """The arguments of `backward` or `accumulate`, as the user gave them."""
+
+    losses: Losses
+    counts: Counts | None = None
+    features: Features | None = None
+    retain_graph: bool = False
+    last: bool = True  # False for `accumulate`
+
+
+class LocalInput(NamedTuple):
+    """This rank's part of a micro-batch, checked and in the order of the tasks."""
+
+    losses: list[Tensor | None]
+    amounts: list[float]  # the counts, or else 1 for a task that is present
+    graph: Graph
+    features: list[Tensor] | None
+    last: bool
+    earlier_micro_batches: int
+
+
+class Earlier(Protocol):
+    """The earlier micro-batches of a step."""
+
+    micro_batches: int
+    totals: RunningTotals | None
+
+
+class Steps(Protocol):
+    """The kinds of step that a balancer may take."""
+
+    def check(self, local: LocalInput) -> None: ...
+    def needs_gram(self) -> bool: ...
+    def set_up(self) -> dict[str, object]: ...
+
+
+class Reader:
+    """It knows the tasks, once they are given or a call has succeeded."""
+
+    def __init__(
+        self, tasks: Sequence[str] | None, scaler: GradScaler | None, options: Options, steps: Steps
+    ) -> None:
+        if scaler is not None and not isinstance(scaler, GradScaler):
+            raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
+        self.tasks = None if tasks is None else check_task_names("tasks", tasks)
+        self.scaler = scaler
+        self._options, self._steps = options, steps
+        self._agreed_ranks = 0  # how many have agreed on the tasks
+
+    def fix_tasks(self, batch: MicroBatch) -> None:
+        self.tasks, self._agreed_ranks = batch.tasks, batch.placement.ranks.size
+
+    def read(self, call: Call, placement: Placement, earlier: Earlier | None) -> MicroBatch:
+        tasks, ranks, before = self.tasks, placement.ranks, earlier.totals if earlier else None
+        if tasks is None or self._agreed_ranks != ranks.size:
+            set_up = {**self._steps.set_up(), "heads": self._options.weigh_heads}
+            tasks = agree_on_tasks(call.losses, tasks, set_up, placement)
+        try:
+            local = _check_input(call, tasks, placement, earlier.micro_batches if earlier else 0)
+            self._steps.check(local)
+        except Exception:
+            report_refusal(len(tasks), ranks)
+            raise
+
+        own = self._summary(call, local, placement, before)
+        summary = all_reduce(own, ranks)
+        check_agreement(summary, before, tasks, placement)
+        totals = _add_to_totals(before, own, summary)
+        if not summary.flags.unfinished and not any(totals.rank_counts):
+            raise ValueError("losses has no task that is present")
+
+        # In lockstep, a rank differentiates even a task of which it has no example.
+        amounts = summary.amounts if summary.lockstep_cause(placement) else local.amounts
+        shares = {task: 1.0 for task in local.graph.losses if amounts[task]}
+        if totals.counts:
+            shares = {t: ranks.size * local.amounts[t] / totals.counts[t] for t in shares}
+        local.graph.isolate_tasks(shares, always=self._options.error_if_nonfinite)
+        return MicroBatch(
+            tasks=tasks,
+            placement=placement,
+            graph=local.graph,
+            loss_scale=LossScale.of(self.scaler, placement.device),
+            retain_graph=call.retain_graph,
+            features=(local.features or []) if summary.flags.has_features else None,
+            totals=totals,
+            shares=shares,
+            earlier_shares=_earlier_shares(before, totals),
+            has_final_shares=not totals.counts and summary.all_ranks_have_had_its_tasks(ranks),
+            last=not summary.flags.unfinished,
+            has_earlier_grads=bool(summary.flags.has_earlier_grads),
+        )
+
+    def _summary(
+        self, call: Call, local: LocalInput, placement: Placement, before: RunningTotals | None
+    ) -> Summary:
+        has_losses = any(local.amounts)
+        flags = Flags(
+            unfinished=not call.last,
+            needs_gram=self._steps.needs_gram(),
+            has_features=call.features is not None,
+            lacks_features=call.features is None and (has_losses or not call.last or bool(before)),
+            has_earlier_grads=call.last and placement.has_earlier_grads(),
+            has_counts=call.counts is not None,
+            lacks_counts=call.counts is None and has_losses,
+            communicates=local.graph.communicates,
+        )
+        had = before.on_this_rank if before else [False] * len(local.amounts)
+        return Summary(
+            flags,
+            _loss_sums(local.losses, local.amounts, float64_device(placement.device)),
+            local.amounts,
+            rank_counts=[old or new > 0 for old, new in zip(had, local.amounts, strict=True)],
+            differentiable=[task in local.graph.losses for task in range(len(had))],
+        )
+
+
+def _check_input(call: Call, tasks: TaskNames, placement: Placement, earlier: int) -> LocalInput:
+    losses = order_losses(call.losses, tasks)
+    if call.counts is None:
+        amounts = [0.0 if loss is None else 1.0 for loss in losses]
+    else:
+        amounts = order_counts(call.counts, losses, tasks)
+    graph = placement.graph(losses)
+    if not graph.losses and any(amounts):
+        raise ValueError("losses has no entry that requires grad")
+    is_whole_step = call.last and not earlier and placement.ranks.size == 1
+    if is_whole_step and graph.losses and not graph.params:
+        raise unreached_params()
+    features = None if call.features is None else check_features(call.features, placement.device)
+    return LocalInput(losses, amounts, graph, features, call.last, earlier)
+
+
+def _loss_sums(losses: list[Tensor | None], amounts: list[float], device: torch.device) -> Tensor:
+    """Each loss times its amount. An absent task has 0, even if its loss is NaN."""
+    pairs = zip(losses, amounts, strict=True)
+    if device == CPU:
+        sums = [
+            loss.item() * amount if loss is not None and amount else 0 for loss, amount in pairs
+        ]
+        return torch.tensor(sums, dtype=torch.float64, device=CPU)
+    zero = torch.zeros((), dtype=torch.float64, device=device)
+    values = [
+        loss.detach().reshape(()).to(device) if loss is not None and amount else zero
+        for loss, amount in pairs
+    ]
+    return multiply(torch.stack(values).double(), [amount or 1 for amount in amounts])
+
+
+def _add_to_totals(before: RunningTotals | None, own: Summary, summary: Summary) -> RunningTotals:
+    counts = summary.amounts if summary.flags.has_counts else None
+    if before and before.counts:
+        counts = [old + new for old, new in zip(before.counts, summary.amounts, strict=True)]
+    loss_sums = before.loss_sums + summary.loss_sums if before else summary.loss_sums
+    return RunningTotals(loss_sums, counts, list(map(bool, own.rank_counts)), summary.rank_counts)
+
+
+def _earlier_shares(before: RunningTotals | None, totals: RunningTotals) -> list[float]:
+    if not (before and before.counts and totals.counts):
+        return [1.0] * len(totals.rank_counts)
+    pairs = zip(before.counts, totals.counts, strict=True)
+    return [earlier / total if total else 1.0 for earlier, total in pairs]

@@ -1,0 +1,79 @@
+"""Every rank holds the whole model, with or without a `DistributedDataParallel` wrapper."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._torch_private import is_joinable
+from ..autograd.graph import Graph
+from ..autograd.rows import Row
+from ..jacobian.columns import Columns
+from .collectives import Ranks
+from .placement import Placement
+from .reduce_scatter import ScatteredColumns
+
+
+class Replicated(Placement):
+    """The balancer does the averaging, and keeps any wrapper from doing its own."""
+
+    def __init__(
+        self, params: list[Tensor], model_params: list[Tensor], model: nn.Module, ranks: Ranks
+    ) -> None:
+        compared = set(params)
+        super().__init__(
+            [param for param in model_params if param in compared], model_params, model, ranks
+        )
+        if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self._modules):
+            self.lockstep_cause = "SyncBatchNorm"
+
+    def graph(self, losses: Sequence[Tensor | None]) -> Graph:
+        graph = super().graph(losses)
+        model_params = set(self.model_params)
+        for leaf in graph.heads:
+            if isinstance(leaf, nn.Parameter) and leaf not in model_params:
+                raise ValueError(
+                    f"the losses depend on a parameter of shape {tuple(leaf.shape)} that is not in "
+                    "model, so the ranks cannot average its gradient: make it part of model"
+                )
+        if graph.reentrant and not self._wrappers:
+            raise ValueError(
+                "reentrant checkpointing would set off DistributedDataParallel's own averaging: "
+                "pass the DistributedDataParallel wrapper as model=, or set use_reentrant=False"
+            )
+        for wrapper in self._wrappers:
+            self._check_wrapper(wrapper)
+        return graph
+
+    def _check_wrapper(self, wrapper: DistributedDataParallel) -> None:
+        if is_joinable(wrapper):
+            raise ValueError(
+                "a rank that has joined would miss the balancer's collectives: in place of join(), "
+                "give all ranks the same number of steps, and on a spare one run the model on any "
+                "batch and pass {} as the losses"
+            )
+        if wrapper.process_group.size() != self.ranks.size:
+            raise ValueError(
+                f"model is averaged over {wrapper.process_group.size()} ranks, but the balancer "
+                f"over {self.ranks.size}: give both the same process_group"
+            )
+        if wrapper.parameters_to_ignore:
+            for name, param in wrapper.module.named_parameters():
+                if param.requires_grad and name in wrapper.parameters_to_ignore:
+                    raise ValueError(
+                        f"DistributedDataParallel ignores {name!r}, but the balancer averages "
+                        "every parameter: freeze it, or stop ignoring it"
+                    )
+
+    def has_earlier_grads(self) -> bool:
+        grads = (param.grad for param in self.model_params if param.grad is not None)
+        return any(grad.is_sparse or grad.any() for grad in grads)
+
+    def columns(self, rows: Sequence[Row], corrections: Sequence[float]) -> Columns:
+        means = [correction / self.ranks.size for correction in corrections]
+        return ScatteredColumns(self.params, rows, means, self.ranks)
+
+    def average(self, row: Row) -> Row:
+        columns = ScatteredColumns(self.model_params, [row], [1 / self.ranks.size], self.ranks)
+        self._divide_local_leaves(row)
+        return row | columns.gradients(columns.rows[0])

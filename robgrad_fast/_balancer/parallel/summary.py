@@ -1,0 +1,90 @@
+"""The one all-reduce that opens a micro-batch, and the checks that the ranks agree on it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._types import TaskNames
+from ..inputs.micro_batch import RunningTotals
+from .collectives import Ranks
+from .placement import Placement
+
+
+class Flags(NamedTuple):
+    """What holds on one rank. After the all-reduce, on how many it holds."""
+
+    refused: float = False
+    unfinished: float = False  # more micro-batches are to come
+    needs_gram: float = False
+    has_features: float = False
+    lacks_features: float = False
+    has_earlier_grads: float = False
+    has_counts: float = False
+    lacks_counts: float = False
+    communicates: float = False  # the backward pass has a collective
+
+
+class Summary(NamedTuple):
+    """One rank's part of a micro-batch, or the sum over the ranks. All but `flags` is per task."""
+
+    flags: Flags
+    loss_sums: Tensor
+    amounts: list[float]  # the counts, or else 1 for a task that is present
+    rank_counts: list[float]  # 1 if the task has been present in this step
+    differentiable: list[float]  # 1 if its loss requires grad
+
+    def lockstep_cause(self, placement: Placement) -> str | None:
+        """Why all ranks must make the same backward passes, if they must."""
+        collective = "a collective in the model" if self.flags.communicates else None
+        return placement.lockstep_cause or collective
+
+    def all_ranks_have_had_its_tasks(self, ranks: Ranks) -> bool:
+        pairs = zip(self.amounts, self.rank_counts, strict=True)
+        return ranks.size == 1 or all(count == ranks.size for amount, count in pairs if amount)
+
+
+def all_reduce(own: Summary, ranks: Ranks) -> Summary:
+    if ranks.size == 1:
+        return own
+    numbers = [*own.flags, *own.amounts, *own.rank_counts, *own.differentiable]
+    total = ranks.sum(torch.cat([own.loss_sums.new_tensor(numbers), own.loss_sums]))
+    flags, per_task = total[: len(own.flags)], total[len(own.flags) :].view(-1, len(own.amounts))
+    return Summary(Flags(*flags.tolist()), per_task[-1], *per_task[:-1].tolist())
+
+
+def report_refusal(tasks: int, ranks: Ranks) -> None:
+    """Takes the place of `all_reduce` on a rank with bad input, so that no other rank hangs."""
+    zeros, loss_sums = [0.0] * tasks, torch.zeros(tasks, dtype=torch.float64)
+    all_reduce(Summary(Flags(refused=True), loss_sums, zeros, zeros, zeros), ranks)
+
+
+def check_agreement(
+    summary: Summary, before: RunningTotals | None, tasks: TaskNames, placement: Placement
+) -> None:
+    flags, ranks = summary.flags, placement.ranks.size
+    if flags.refused:
+        raise RuntimeError("another rank refused its input to the balancer: see that rank's error")
+    if 0 < flags.needs_gram < ranks:
+        raise ValueError("the ranks' methods are out of step: load the same state on every rank")
+    if flags.has_features and flags.lacks_features:
+        raise ValueError("features must be given on every rank or none, and not after accumulate")
+    _check_counts(flags, before)
+    if ranks > 1 and (cause := summary.lockstep_cause(placement)):
+        _check_lockstep(summary, tasks, cause, ranks)
+
+
+def _check_counts(flags: Flags, before: RunningTotals | None) -> None:
+    had_counts = bool(before and before.counts)
+    lacked_counts = bool(before and not before.counts and any(before.rank_counts))
+    if (flags.has_counts or had_counts) and (flags.lacks_counts or lacked_counts):
+        raise ValueError("counts must be given for every micro-batch and rank of a step, or none")
+
+
+def _check_lockstep(summary: Summary, tasks: TaskNames, cause: str, ranks: int) -> None:
+    for task, amount, able in zip(tasks, summary.amounts, summary.differentiable, strict=True):
+        if amount and (0 < able < ranks or not (summary.flags.has_counts or amount == ranks)):
+            raise ValueError(
+                f"task {task!r} is absent on some ranks only, but with {cause} every rank must "
+                "run every task: there, pass a finite loss computed from its head, and a count of 0"
+            )

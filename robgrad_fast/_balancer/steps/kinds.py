@@ -1,0 +1,86 @@
+"""The kinds of step that a balancer chooses among. A new kind is one more entry here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ..._finite import Flag
+from ..._methods.base.method import Method
+from ..._methods.robgrad import RobGrad
+from ..._types import TaskNames
+from ..inputs.micro_batch import MicroBatch
+from ..inputs.reader import LocalInput
+from ..jacobian.accumulator import Accumulator
+from ..options import Options
+from ..record import StepRecord
+from .base import Step, StepKind
+from .exact import ExactKind
+from .features import FeaturesKind
+from .held import HeldKind
+from .matrix_free.kind import MatrixFreeKind
+from .matrix_free.settings import MatrixFree
+from .weighted import WeightedKind
+
+__all__ = ["MatrixFree", "StepKinds", "check_method"]
+
+
+def check_method(method: object) -> Method:
+    """The given method, or the default one."""
+    if method is not None and not isinstance(method, Method):
+        raise TypeError(f"method must be an instance such as rf.RobGrad(), got {method!r}")
+    return RobGrad() if method is None else method
+
+
+class StepKinds:
+    """Passes each call on to the kinds. The first that opens a step takes it."""
+
+    def __init__(
+        self, method: Method, options: Options, every: int, matrix_free: bool | MatrixFree
+    ) -> None:
+        self._method = method
+        self._kinds: list[StepKind] = [
+            HeldKind(method, options, every),
+            MatrixFreeKind(method, options, matrix_free),
+            WeightedKind(method, options),
+            FeaturesKind(method, options),
+            ExactKind(method, options),
+        ]
+        self.has_state = any(kind.has_state for kind in self._kinds)
+        self.state_keys = {kind.state_key for kind in self._kinds if kind.state_key}
+
+    def set_up(self) -> dict[str, object]:
+        entries = (entry for kind in self._kinds for entry in kind.set_up().items())
+        return {"method": type(self._method).__name__, **dict(entries)}
+
+    def check(self, local: LocalInput) -> None:
+        for kind in self._kinds:
+            kind.check(local)
+
+    def needs_gram(self) -> bool:
+        return not any(kind.expects_no_gram() for kind in self._kinds)
+
+    def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
+        answers = (kind.weights_in_advance(batch, accumulator) for kind in self._kinds)
+        return next((weights for weights in answers if weights is not None), None)
+
+    def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step:
+        for kind in self._kinds:
+            if step := kind.open(batch, accumulator):
+                return step
+        raise AssertionError("the exact kind opens every step")
+
+    def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:
+        for kind in self._kinds:
+            kind.commit(step, record, finite)
+
+    def state_dict(self) -> dict[str, object]:
+        states = {kind.state_key: kind.stored_state() for kind in self._kinds if kind.state_key}
+        return {key: state for key, state in states.items() if state is not None}
+
+    def read_state(self, state: Mapping[str, Any], tasks: TaskNames | None) -> list[Any]:
+        return [kind.read_state(state, tasks) for kind in self._kinds]
+
+    def load_state(self, states: list[Any]) -> None:
+        for kind, state in zip(self._kinds, states, strict=True):
+            kind.load_state(state)

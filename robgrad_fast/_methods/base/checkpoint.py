@@ -1,0 +1,80 @@
+"""The `state_dict` of a method, and the format version that a balancer's shares."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+from ..._arguments import CPU, check_task_count
+from .state import Memory, Stateful, restore
+from .transaction import held_methods
+
+FORMAT = 1
+
+
+def check_format(
+    state: object, owner: str, keys: Set[str], optional: Set[str] = frozenset()
+) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict from state_dict(), got {type(state).__name__}")
+    version = state.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"state has format {version}, but this release reads up to {FORMAT}: "
+            "upgrade robgrad_fast"
+        )
+    if version != FORMAT or state.keys() - optional != {"format", *keys}:
+        raise ValueError(f"state is not {owner}'s state_dict: it has the keys {list(state)}")
+    return state
+
+
+def check_method_format(state: object) -> Mapping[str, Any]:
+    return check_format(state, "a method", {"method", "tasks", "state"}, {"held_methods"})
+
+
+def save(method: Stateful) -> dict[str, Any]:
+    state = _own_state(method)
+    if held := held_methods(method):
+        state["held_methods"] = {path: _own_state(inner) for path, inner in held.items()}
+    return state
+
+
+def load(method: Stateful, state: object) -> None:
+    """Checks every part before it changes any."""
+    memories = [(method, _read_memory(method, state))]
+    # Release 0.1 did not store them, and left them as they were.
+    if (stored := check_method_format(state).get("held_methods")) is not None:
+        held = held_methods(method)
+        if set(stored) != set(held):
+            raise ValueError(
+                f"state is for a method that holds {list(stored)}, but {type(method).__name__} "
+                f"holds {list(held)}"
+            )
+        memories += [(inner, _read_memory(inner, stored[path])) for path, inner in held.items()]
+    for member, memory in memories:
+        if memory and member._memory and member._memory.device != CPU:
+            restore(memory.tensors, member._memory.tensors)  # a CUDA graph may be using these
+        else:
+            member._memory = memory
+
+
+def _own_state(method: Stateful) -> dict[str, Any]:
+    memory = method._memory
+    return {
+        "format": FORMAT,
+        "method": type(method).__name__,
+        "tasks": memory and memory.tasks,
+        "state": memory.copy().tensors if memory else {},
+    }
+
+
+def _read_memory(method: Stateful, state: object) -> Memory | None:
+    state, name = check_method_format(state), type(method).__name__
+    if state["method"] != name:
+        raise ValueError(f"state is for the method {state['method']!r}, not {name!r}")
+    if (tasks := state["tasks"]) is None:
+        return None
+    if not isinstance(tasks, int):
+        raise TypeError(f"state['tasks'] must be an integer, got {type(tasks).__name__}")
+    if method._memory and method._memory.tasks != tasks:
+        raise ValueError(f"state is for {tasks} tasks, but {name} has {method._memory.tasks}")
+    fresh = method.initial_state(check_task_count("state", tasks), CPU)
+    return Memory(tasks, CPU, restore(state["state"], fresh))

@@ -1,0 +1,110 @@
+"""Changes the state of a method, and of the methods that it holds, all at once or not at all.
+
+A method runs on a copy of its state. The copy is kept only when the whole step has turned out
+finite, which on a GPU is decided on the device.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._arguments import CPU
+from ..._finite import Flag
+from ..._transfer import is_capturing
+from .state import Memory, State, Stateful, restore
+
+# A replay of a CUDA graph writes to these, so they must outlive reset() and their methods.
+_captured: dict[int, Memory] = {}
+_OWN_ATTRIBUTES = ("_memory", "_context")
+
+
+class _Change(NamedTuple):
+    method: Stateful
+    old: Memory | None
+    new: Memory | None
+
+
+class StateUpdate(NamedTuple):
+    """The state that a step has proposed. Dropping it rolls the step back."""
+
+    changes: tuple[_Change, ...] = ()
+
+    @property
+    def has_state(self) -> bool:
+        return any(new and new.tensors for _, _, new in self.changes)
+
+    def commit(self, finite: Flag) -> None:
+        for method, old, new in self.changes:
+            if isinstance(finite, Tensor) and old and new and CPU != old.device == new.device:
+                old.overwrite_if(finite, new)
+                method._memory = old
+            elif new and finite:
+                method._memory = new
+
+
+def propose(
+    method: Stateful, tasks: int, device: torch.device, step: Callable[[State], Tensor]
+) -> tuple[Tensor, StateUpdate]:
+    """Runs `step` on a copy of the state, and returns its weights. No state has changed yet."""
+    own = _memory_for(method, tasks, CPU if method._on_host else device)
+    held = held_methods(method).values()
+    starts = [(method, own), *((inner, inner._memory) for inner in held)]
+    originals = [member._memory for member, _ in starts]
+    try:
+        for member, memory in starts:
+            if memory and is_capturing(memory.device):
+                _captured[id(memory)] = memory
+            member._memory, member._context = memory and memory.copy(), method._context
+        assert method._memory is not None
+        weights = step(method._memory.tensors)
+        return weights, StateUpdate(tuple([_Change(m, old, m._memory) for m, old in starts]))
+    finally:
+        for (member, _), memory in zip(starts, originals, strict=True):
+            member._memory = memory
+
+
+def _memory_for(method: Stateful, tasks: int, device: torch.device) -> Memory:
+    """The method's state as it is, moved to `device`, or new."""
+    memory, name = method._memory, type(method).__name__
+    if memory and memory.tasks == tasks and memory.device == device:
+        return memory
+    if memory and memory.tasks != tasks and memory.tensors:
+        raise ValueError(
+            f"losses has {tasks} tasks, but {name} has state for {memory.tasks}: "
+            "call reset() to start again"
+        )
+    fresh = method.initial_state(tasks, device)
+    if fresh and is_capturing(device):
+        raise RuntimeError(
+            f"{name} has no state on {device} yet, so every replay of this CUDA graph would start "
+            "it anew: take a step before the capture"
+        )
+    return Memory(tasks, device, restore(memory.tensors, fresh) if memory else fresh)
+
+
+def held_methods(owner: Stateful) -> dict[str, Stateful]:
+    """The methods that `owner` holds at any depth, each once, by a path such as "inner.first"."""
+    found: dict[str, Stateful] = {}
+    pending = [("", owner)]
+    while pending:
+        prefix, method = pending.pop()
+        for name, value in vars(method).items():
+            if not isinstance(value, (Stateful, list, tuple, dict)) or name in _OWN_ATTRIBUTES:
+                continue
+            for path, inner in _entries(prefix + name, value):
+                if not isinstance(inner, Stateful):
+                    break  # so that a long list of something else costs nothing
+                if all(inner is not known for known in (owner, *found.values())):
+                    found[path] = inner
+                    pending.append((f"{path}.", inner))
+    return found
+
+
+def _entries(path: str, value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, (list, tuple)):
+        return ((f"{path}.{index}", entry) for index, entry in enumerate(value))
+    if isinstance(value, dict):
+        return ((f"{path}.{key}", entry) for key, entry in value.items())
+    return ((path, value),)

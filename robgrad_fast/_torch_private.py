@@ -1,0 +1,186 @@
+"""Every private name of PyTorch that this package uses.
+
+`tests/test_torch_private.py` has a test for each function, which fails when PyTorch changes what it
+relies on, and checks that no other module uses such a name.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The type of the node that ends the graph at a leaf, which is its `variable`.
+AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+#: Whether nodes show their outputs, and a pass can start from one. Not in PyTorch 2.4.
+STARTS_FROM_EDGES = hasattr(Node, "_input_metadata")
+# The CPU builds of PyTorch 2.4 lack it.
+_storage_use_count = getattr(torch._C, "_storage_Use_Count", None)
+
+
+def without_compile(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    disabled: Function = _disable_dynamo(function)
+    return disabled
+
+
+def tensors_in(container: object) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(container) if isinstance(leaf, Tensor)]
+
+
+def autograd_grad(
+    outputs: Sequence[Any],
+    inputs: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad` with `allow_unused`. Its checks of the arguments, which the engine
+    repeats, take a tenth of a small model's step."""
+    flags = retain_graph, create_graph
+    if torch.overrides.has_torch_function((*outputs, *inputs)):
+        return torch.autograd.grad(outputs, inputs, grad_outputs, *flags, allow_unused=True)
+    return _engine_run_backward(
+        tuple(outputs), tuple(grad_outputs), *flags, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+# Tensors
+
+
+def is_sole_user_of_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor or array shares the memory of this one, which uses all of it."""
+    if tensor.is_sparse or _storage_use_count is None:
+        return False
+    storage = tensor.untyped_storage()
+    return (
+        _storage_use_count(storage._cdata) == 2  # the tensor, and `storage` itself
+        and storage.resizable()  # not borrowed, as from NumPy
+        and storage.nbytes() == tensor.nbytes
+    )
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a sparse tensor that need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_post_accumulate_hooks(leaf: Tensor) -> bool:
+    """Such as an optimiser that runs in the backward pass."""
+    return bool(leaf._post_accumulate_grad_hooks) or "_in_backward_optimizers" in leaf.__dict__
+
+
+def is_fsdp1_parameter(leaf: Tensor) -> bool:
+    return "_is_flat_param" in leaf.__dict__ or "_fsdp_flattened" in leaf.__dict__
+
+
+# Nodes of the autograd graph
+
+
+def output_shape(edge: GradientEdge) -> tuple[int, ...]:
+    """The shape of the forward pass's tensor at `edge`. (0,) for a nested tensor."""
+    output = edge.node._input_metadata[edge.output_nr]
+    return (0,) if output.is_nested_tensor else tuple(output.shape)
+
+
+def output_type(node: Node, output_nr: int = 0) -> tuple[torch.dtype, torch.device]:
+    """The dtype and device of a tensor that the node's operation returned."""
+    output = node._input_metadata[output_nr]
+    return output.dtype, output.device
+
+
+def saved(node: Node, name: str) -> Any:
+    """What a built-in operation saved for its backward pass, or None if it has no such thing."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def saved_tensor_slots(node: Node) -> Iterator[Any]:
+    """An object with `register_hooks` for each tensor that the node may have saved."""
+    for name in _saved_slot_names(type(node)):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # already freed
+            continue
+        yield from slots if isinstance(slots, tuple) else (slots,)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_slot_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def function_of(node: Any) -> type:
+    """The `torch.autograd.Function` subclass that made a custom node."""
+    function: type = node._forward_cls
+    return function
+
+
+def is_compiled(function: type) -> bool:
+    """Whether `torch.compile` made this `torch.autograd.Function`."""
+    return hasattr(function, "compiled_bw")
+
+
+def donates_buffers(function: Any) -> bool:
+    """Whether a backward pass has been compiled to overwrite its saved tensors. One that is not
+    compiled yet will be compiled to keep them, if the graph is retained."""
+    donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
+    return bool(donated) and function.compiled_bw is not None
+
+
+@contextlib.contextmanager
+def donation_check_off(function: Any) -> Iterator[None]:
+    """Lets a function that donates its buffers run with `retain_graph=True`."""
+    donated, function.metadata.bw_donated_idxs = function.metadata.bw_donated_idxs, []
+    try:
+        yield
+    finally:
+        function.metadata.bw_donated_idxs = donated
+
+
+# Data parallelism
+
+
+def is_static_graph_sink(node: Any) -> bool:
+    """Whether this is the node at the outputs of a `DistributedDataParallel(static_graph=True)`."""
+    return hasattr(node, "ddp_weakref") and bool(node.ddp_weakref().static_graph)
+
+
+def is_joinable(wrapper: DistributedDataParallel) -> bool:
+    """Whether `wrapper.join()` has been called."""
+    return bool(wrapper._join_config.enable)
+
+
+@contextlib.contextmanager
+def averaging_off(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
+    """As if the forward pass had run under `no_sync`. A later `loss.backward()` still averages."""
+    for wrapper in wrappers:
+        wrapper.reducer._reset_state()
+    yield
+    for wrapper in wrappers:
+        if wrapper.require_forward_param_sync:
+            wrapper.reducer.prepare_for_backward([])
+
+
+def has_fsdp2_module(modules: Iterable[torch.nn.Module]) -> bool:
+    """It does not import FSDP, which takes a second."""
+    homes = map(sys.modules.get, ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"))
+    units = tuple(home.FSDPModule for home in homes if home and hasattr(home, "FSDPModule"))
+    return bool(units) and any(isinstance(module, units) for module in modules)
