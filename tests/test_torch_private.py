@@ -1,0 +1,254 @@
+"""What the package relies on in PyTorch's private parts. A failure here names what has changed."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+import robgrad_fast as rf
+from robgrad_fast import _torch_private as private
+from tests.versions import needs_edges, needs_fsdp2, needs_use_counts
+
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda _, tensor: 2 * tensor)
+    backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+
+def leaf(*shape):
+    return torch.ones(shape, requires_grad=True)
+
+
+def test_accumulate_grad():
+    node = get_gradient_edge(x := leaf(2)).node
+    assert type(node) is private.AccumulateGrad
+    assert node.variable is x
+
+
+def test_without_compile():
+    function = private.without_compile(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: function(x * 1), backend="eager")(torch.zeros(())) == 0
+
+
+def test_tensors_in():
+    x = torch.ones(1)
+    assert private.tensors_in({"a": [x, 1], "b": (None, x)}) == [x, x]
+
+
+def test_autograd_grad():
+    x, unused = leaf(), leaf()
+    cube = x * x * x
+    slope, none = private.autograd_grad([cube], [x, unused], [torch.tensor(2.0)], True, True)
+    assert (slope, none, slope.requires_grad, x.grad) == (6, None, True, None)
+    assert not private.autograd_grad([cube], [x], [torch.tensor(1.0)], False, False)[0].grad_fn
+    with pytest.raises(RuntimeError, match="second time"):
+        cube.backward()
+
+
+def test_autograd_grad_respects_torch_function():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x, seen = leaf(), []
+    with Watching():
+        assert private.autograd_grad([2 * x], [x], [torch.tensor(1.0)], False, False) == (2,)
+    assert torch.autograd.grad in seen
+
+
+@needs_use_counts
+def test_is_sole_user_of_storage():
+    x = torch.ones(4)
+    assert private.is_sole_user_of_storage(x)
+    for other in (x.detach, x.numpy, lambda: x[:2]):
+        alias = other()
+        assert not private.is_sole_user_of_storage(x)
+        del alias
+    assert not private.is_sole_user_of_storage(torch.ones(4)[:2].detach())
+
+
+def test_sparse_parts():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in private.sparse_parts(tensor)] == [[[1, 1]], [2.0, 3.0]]
+
+
+def test_base_of():
+    x = torch.ones(2)
+    assert private.base_of(x) is None
+    assert private.base_of(x[0]) is x
+
+
+def test_has_gradient_hooks():
+    handle = (x := leaf(1)).register_hook(print)
+    assert private.has_gradient_hooks(x)
+    handle.remove()
+    assert not private.has_gradient_hooks(x)
+
+
+def test_has_post_accumulate_hooks():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    hooked, stepped = leaf(1), nn.Parameter(torch.ones(1))
+    assert not private.has_post_accumulate_hooks(hooked)
+    hooked.register_post_accumulate_grad_hook(print)
+    _apply_optimizer_in_backward(torch.optim.SGD, [stepped], {"lr": 0.1})
+    assert private.has_post_accumulate_hooks(hooked)
+    assert private.has_post_accumulate_hooks(stepped)
+
+
+def test_is_fsdp1_parameter():
+    from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+    from torch.distributed.fsdp._flat_param import FlatParameter
+
+    original = leaf(1)
+    assert not private.is_fsdp1_parameter(original)
+    _set_fsdp_flattened(original)
+    assert private.is_fsdp1_parameter(original)
+    assert private.is_fsdp1_parameter(FlatParameter(torch.ones(1)))
+
+
+@needs_edges
+def test_output_shape():
+    assert private.output_shape(get_gradient_edge(leaf(5, 3).split(4)[1])) == (1, 3)
+
+
+@needs_edges
+def test_output_type():
+    assert private.output_type(leaf(2).double().grad_fn) == (torch.float64, torch.device("cpu"))
+
+
+def test_saved():
+    node = leaf(3)[2].grad_fn
+    assert (private.saved(node, "index"), private.saved(node, "weight")) == (2, None)
+
+
+def test_saved_tensor_slots():
+    product, packed = (2 * leaf()) * (3 * leaf()), []
+    for slot in private.saved_tensor_slots(product.grad_fn):
+        slot.register_hooks(lambda tensor: packed.append(tensor.item()), print)
+    assert sorted(packed) == [2, 3]
+
+
+def test_function_of():
+    assert private.function_of(Double.apply(leaf(1)).grad_fn) is Double
+
+
+def newly_compiled():
+    torch.compiler.reset()
+    return torch.compile(lambda x: (x @ x).sin().sum(), backend="aot_eager")
+
+
+def test_is_compiled():
+    assert private.is_compiled(private.function_of(newly_compiled()(leaf(2, 2)).grad_fn))
+    assert not private.is_compiled(Double)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older releases donate no buffers")
+def test_donates_buffers():
+    output = newly_compiled()(leaf(2, 2))
+    function = private.function_of(output.grad_fn)
+    assert not private.donates_buffers(function)
+    output.backward()
+    assert private.donates_buffers(function)
+    assert not private.donates_buffers(Double)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older releases donate no buffers")
+def test_donation_check_off():
+    compiled = newly_compiled()
+    compiled(leaf(2, 2)).backward()
+    output = compiled(leaf(2, 2))
+    with private.donation_check_off(private.function_of(output.grad_fn)):
+        output.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="donated buffers"):
+        output.backward(retain_graph=True)
+
+
+def static_graph_sink(rank, size):
+    for options in ({"static_graph": True}, {"find_unused_parameters": True}):
+        wrapper = DistributedDataParallel(nn.Linear(1, 1), **options)
+        node = wrapper(torch.ones(1)).grad_fn
+        assert private.is_static_graph_sink(node) == ("static_graph" in options)
+
+
+def test_is_static_graph_sink(cluster):
+    cluster.run(static_graph_sink)
+
+
+def joinable(rank, size):
+    wrapper = DistributedDataParallel(nn.Linear(1, 1))
+    assert not private.is_joinable(wrapper)
+    wrapper.join()
+    assert private.is_joinable(wrapper)
+
+
+def test_is_joinable(cluster):
+    cluster.run(joinable)
+
+
+def averaging(rank, size):
+    wrapper = DistributedDataParallel(layer := nn.Linear(1, 1, bias=False))
+    output = wrapper(torch.tensor([float(rank)])).sum()
+    with private.averaging_off([wrapper]):
+        output.backward(retain_graph=True)
+    assert layer.weight.grad == rank
+    layer.weight.grad = None
+    output.backward()
+    assert layer.weight.grad == pytest.approx((size - 1) / 2)
+
+
+def test_averaging_off(cluster):
+    cluster.run(averaging)
+
+
+def fsdp2_module(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    layer = nn.Linear(4, 4)
+    assert not private.has_fsdp2_module([layer])
+    assert private.has_fsdp2_module([fully_shard(layer, mesh=init_device_mesh("cpu", (size,)))])
+
+
+@needs_fsdp2
+def test_has_fsdp2_module(cluster):
+    cluster.run(fsdp2_module)
+
+
+def test_each_function_has_a_test():
+    functions = inspect.getmembers(private, inspect.isfunction)
+    own = [name for name, f in functions if f.__module__ == private.__name__ and name[0] != "_"]
+    assert [name for name in own if f"test_{name}" not in globals()] == []
+
+
+def private_names_in(tree):
+    """Attributes and imports with one leading underscore: those read, and those defined."""
+    read, defined = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name, ctx=ast.Load()):
+                read.add(name)
+            case ast.ImportFrom(module=str(module)) if module.partition(".")[0] == "torch":
+                read.update(module.split("."), (alias.name for alias in node.names))
+            case (
+                ast.Attribute(attr=name)
+                | ast.FunctionDef(name=name)
+                | ast.Name(id=name, ctx=ast.Store())
+            ):
+                defined.add(name)
+    return {name for name in read if name[0] == "_" and name[1:2] != "_"}, defined
+
+
+def test_no_other_module_uses_a_private_name_that_is_not_ours():
+    files = set(Path(rf.__file__).parent.rglob("*.py")) - {Path(private.__file__)}
+    names = [private_names_in(ast.parse(path.read_text(encoding="utf-8"))) for path in files]
+    read, defined = (set().union(*part) for part in zip(*names, strict=True))
+    of_named_tuples, of_python = {"_replace", "_make", "_fields", "_asdict"}, {"_getframe"}
+    of_lightning = {"_should_accumulate"}
+    assert read - defined <= of_named_tuples | of_python | of_lightning
