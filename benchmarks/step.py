@@ -15,6 +15,7 @@ from torch import Tensor
 import robgrad_fast as rf
 from robgrad_fast._timing import best_times
 
+from . import step_cases
 from .memory import peak_bytes
 from .step_models import TRUNKS, Network, random_batch
 from .table import print_table
@@ -195,11 +196,17 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("step.png"))
     parser.add_argument("--no-plot", dest="plot", action="store_const", const=None)
     parser.add_argument("--json", type=Path, help="gathers the times of several runs for one plot")
+    parser.add_argument("--cases", action="store_true", help="time the special cases instead")
     options = parser.parse_args()
     if min(*options.tasks, options.rounds, options.threads, options.batch or 1) < 1:
         parser.error("--tasks, --batch, --threads and --rounds must be positive")
+    if options.cases and options.device.type != "cpu":
+        parser.error("--cases runs on the CPU only")
     torch.set_num_threads(options.threads)
     print(f"torch {torch.__version__}, {options.device}, {options.threads} threads")
+    if options.cases:
+        step_cases.report(options.rounds)
+        return
     sizes = {"wide": options.heads == "wide", "batch": options.batch, "rounds": options.rounds}
     seconds = compare(options.device, options.models, options.tasks, **sizes)
     if options.json:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import step
+from benchmarks import step, step_cases
 from benchmarks.memory import peak_bytes
 from benchmarks.step_models import TRUNKS, Network, random_batch
 from tests.balancer.many import needs_products
@@ -44,6 +44,18 @@ def test_the_matrix_free_peak_does_not_grow_with_the_tasks():
     few, many = peak("matrix-free", 40), peak("matrix-free", 200)
     assert many < 1.25 * few
     assert many < 3 * peak("plain", 200)
+
+
+def test_the_peak_with_a_wide_head_does_not_grow_with_the_micro_batches():
+    few, *more = (row["peak, MB"] for row in step_cases.accumulation_memory())
+    assert more == pytest.approx([few, few], rel=0.01)
+
+
+def test_the_command_times_the_special_cases(monkeypatch, capsys, set_threads):
+    monkeypatch.setattr(sys, "argv", ["step", "--cases", "--rounds", "1", "--threads", "1"])
+    step.main()
+    output = capsys.readouterr().out
+    assert all(case in output for case in ("last of 10", "sparse", "800 tasks", "every=10"))
 
 
 @pytest.mark.parametrize("heads", ["wide", "separate"])
