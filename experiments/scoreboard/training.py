@@ -13,8 +13,11 @@ from ..runner import Row, Stopwatch, steps
 from .problem import Problem
 
 PLAIN = "plain mean"
+EVERY = 10
+HELD = f"Auto, every={EVERY}"
 METHODS: dict[str, Callable[[], rf.Method]] = {
     "Auto, all": rf.AutoRobGrad,
+    HELD: rf.AutoRobGrad,
     "Auto, worst": functools.partial(rf.AutoRobGrad, "worst"),
     "RobGrad": rf.RobGrad,
     "GroupDRO": rf.GroupDRO,
@@ -45,7 +48,8 @@ def train(
     method, backward = None, backward_mean
     if method_name != PLAIN:
         method = METHODS[method_name]()
-        backward = rf.Balancer(problem.trunk.parameters(), method).backward
+        every = EVERY if method_name == HELD else 1
+        backward = rf.Balancer(problem.trunk.parameters(), method, every=every).backward
     optimizer = OPTIMIZERS[optimizer_name](problem.parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count)
     stopwatch = Stopwatch()
