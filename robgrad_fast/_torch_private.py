@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The type of the node that ends the graph at a leaf, which is its `variable`.
-AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: Whether nodes show their outputs, and a pass can start from one. Not in PyTorch 2.4.
 STARTS_FROM_EDGES = hasattr(Node, "_input_metadata")
 # The CPU builds of PyTorch 2.4 lack it.
@@ -29,8 +29,7 @@ _storage_use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 def without_compile(function: Function) -> Function:
     """As `torch.compiler.disable`, which would import the compiler at once."""
-    disabled: Function = _disable_dynamo(function)
-    return disabled
+    return cast(Function, _disable_dynamo(function))
 
 
 def tensors_in(container: object) -> list[Tensor]:

@@ -30,7 +30,7 @@ class Topology:
         nodes, last_task = [], self._last_task
         pending: list[Any] = [(root, 0)]
         while pending:
-            node = pending.pop()[0]
+            node: Any = pending.pop()[0]
             if node is None:
                 continue
             if node in last_task:

@@ -45,7 +45,7 @@ def _refuse_hidden_heads(features: list[Tensor], graph: Graph) -> None:
     for loss in graph.losses.values():
         used.update(edge for node in walk(loss.grad_fn, seen) for edge in node.next_functions)
     for node, _ in used - edges:
-        if node in makers:
+        if node is not None and node in makers:
             raise ValueError(
                 f"features is one of several outputs of {name_of(node)}, which hides whether the "
                 "others come from it: run the heads outside the compiled or checkpointed part, "

@@ -67,6 +67,7 @@ class GramOperator:
     def form_direction(self, weights: Tensor) -> Tensor | None:
         """Sets `direction`, and returns ‖Jᵀw‖², or None if some rank has an obstacle."""
         batch, self.direction = self._batch, {}
+        row: Row | None
         if self._scaled_square is not None:
             row = batch.graph.gradients(batch.weighted_seeds(weights), self._leaves, True)
         elif (row := self._first_pass(weights)) is None:
