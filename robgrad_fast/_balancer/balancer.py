@@ -164,8 +164,8 @@ class Balancer:
                 self._accumulate(batch)
                 batch = self._read(Call({}), placement)
 
-            step = self._kinds.open(batch, self._take_accumulator())
-            weights, state_update = step.weigh(self._method)
+            step = self._kinds.open(batch, self._take_accumulator())  # may run a pass per task
+            weights, state_update = step.choose_weights(self._method)
             gradients, record = step.finish(weights)
             finite = step.check_finite(record, state_update.has_state or self._kinds.has_state)
 

@@ -33,7 +33,7 @@ class Constant(Method):
         return self._in_order(self._weights).of(present, losses.device).clone()
 
     def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
-        if not self._weighs_as(Constant):
+        if not self._is_exactly(Constant):
             return None
         self._weights.check(len(tasks))
         return self._weights.ordered(tasks).of(slice(None), device)

@@ -23,4 +23,4 @@ class Uniform(Method):
         return torch.full_like(losses, 1 / losses.numel())
 
     def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
-        return equal_shares(len(tasks), device) if self._weighs_as(Uniform) else None
+        return equal_shares(len(tasks), device) if self._is_exactly(Uniform) else None

@@ -233,3 +233,23 @@ def set_up_apart(rank, size):
 
 def test_ranks_must_agree_on_it(cluster):
     cluster.run(set_up_apart)
+
+
+def test_famo_can_be_updated_after_a_resume_between_solves():
+    x = torch.ones(2, requires_grad=True)
+    old, new = (rf.Balancer([x], rf.FAMO(), every=3) for _ in range(2))
+    old.backward({"a": x[0], "b": x[1]})
+    new.load_state_dict(old.state_dict())
+    for balancer in (old, new):
+        balancer.backward({"a": x[0], "b": x[1]})
+        balancer.method.update({"a": 0.5, "b": 0.9})
+    assert_close(old.method.state_dict()["state"], new.method.state_dict()["state"], 0)
+
+
+def test_constant_weights_stay_as_given_when_a_task_arrives_late():
+    x = torch.ones(2, requires_grad=True)
+    balancer = rf.Balancer([x], rf.Constant([1.0, 0.0]), every=3)
+    balancer.backward([x[0], None])
+    balancer.accumulate([x[0], None])
+    assert balancer.backward(list(x)).tolist() == [1, 0]
+    assert x.grad.tolist() == [3, 0]

@@ -168,3 +168,28 @@ def test_a_subclass_of_uniform_with_its_own_weights_is_asked():
     assert_close(weights, totals.detach().softmax(0))
     weighted_backward(weights, totals)
     assert_same_grads(model, twin)
+
+
+def test_a_replaced_weigh_is_not_bypassed_by_accumulate():
+    x, method = torch.ones(2, requires_grad=True), rf.Uniform()
+    method.weigh = lambda gram, losses, state, present: losses.new_tensor([1, 0])
+    balancer = rf.Balancer([x], method)
+    balancer.accumulate(list(x))
+    balancer.backward(list(x))
+    assert x.grad.tolist() == [2, 0]
+
+
+def test_a_nan_in_a_shared_head_names_its_task():
+    x, head = torch.ones(2, requires_grad=True), torch.zeros((), requires_grad=True)
+    with pytest.raises(FloatingPointError, match="gradient of task 'b'"):
+        rf.Balancer([x], error_if_nonfinite=True).backward(
+            {"a": x[0] + head, "b": x[1] + head.sqrt()}
+        )
+
+
+def test_a_nan_in_an_earlier_micro_batch_names_its_task():
+    x = torch.zeros(2, requires_grad=True)
+    balancer = rf.Balancer([x], rf.FAMO(), error_if_nonfinite=True)
+    balancer.accumulate({"a": x[0], "b": x[1].sqrt()})
+    with pytest.raises(FloatingPointError, match="gradient of task 'b'"):
+        balancer.backward({"a": x[0] + 1, "b": x[1] + 1})

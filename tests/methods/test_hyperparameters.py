@@ -55,3 +55,8 @@ def test_a_balancer_shows_its_method():
     assert balancer.method is method
     with pytest.raises(AttributeError):
         balancer.method = rf.UW()
+
+
+def test_setting_one_of_a_subclass_raises():
+    with pytest.raises(AttributeError, match="alpha cannot be set"):
+        type("Mine", (rf.RobGrad,), {})().alpha = 100.0

@@ -46,6 +46,7 @@ class Accumulator:
         # Ranks whose backward passes communicate might not defer the same leaves.
         in_lockstep = batch.placement.lockstep_cause or batch.graph.communicates
         may_defer = is_whole_step and len(batch.shares) > 1 and not in_lockstep
+        may_defer &= not self._options.error_if_nonfinite  # only its own row can name a task
         source: RowSource = VmapRows() if self._options.batched else LoopRows()
         rows, deferred = source.rows(batch, may_defer)
         for task, row in rows:
@@ -53,7 +54,7 @@ class Accumulator:
                 self.rows[task] = row
             else:
                 make_exclusive(row)
-                add_row(self.rows[task - tasks], row)
+                add_row(self.rows[task - tasks], row)  # among the last p rows
         return deferred
 
     def make_room_for(self, batch: MicroBatch) -> None:

@@ -26,8 +26,8 @@ from ..record import StepRecord
 
 
 class Step(TaskGradients):
-    """One step's gradients. The balancer calls `weigh`, `finish` and `check_finite`, in that order,
-    and none of them touches `.grad` or any stored state."""
+    """One step's gradients. The balancer calls `choose_weights`, `finish` and `check_finite`, in
+    that order, and none of them touches `.grad` or any stored state."""
 
     kind: ClassVar[str]
 
@@ -41,13 +41,15 @@ class Step(TaskGradients):
         #: Set by `finish`: the gradients whose NaN or infinity would not show in G.
         self._unchecked: Row = {}
 
-    def weigh(self, method: Method) -> tuple[Tensor, StateUpdate]:
+    def choose_weights(self, method: Method) -> tuple[Tensor, StateUpdate]:
         """Lets the method choose the weights, with this step as its `TaskGradients`."""
-        low_precision = any(param.dtype != torch.float64 for param in self._batch.placement.params)
-        context = Context(self._batch.tasks, low_precision, self._ranks.sum)
-        weights, state_update = method._propose(self, self._losses, self._presence, context)
+        weights, state_update = method._propose(self, self._losses, self._presence, self._context())
         # A method may draw random numbers, and ranks are often seeded differently.
         return self._ranks.first(weights), state_update
+
+    def _context(self) -> Context:
+        low_precision = any(param.dtype != torch.float64 for param in self._batch.placement.params)
+        return Context(self._batch.tasks, low_precision, self._ranks.sum)
 
     @abstractmethod
     def finish(self, weights: Tensor) -> tuple[Row, StepRecord]:

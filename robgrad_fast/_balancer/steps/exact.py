@@ -38,6 +38,7 @@ class ExactStep(Step):
         super().__init__(batch, accumulator, options)
         self._deferred = accumulator.add_rows(batch)
         self.micro_batches = len(accumulator.rows) // len(batch.tasks)
+        # The list is repeated, so that it has an entry for each row.
         self._corrections = batch.totals.rank_corrections(self._ranks.size) * self.micro_batches
         # This takes the compared parameters out of the rows, and leaves the heads in them.
         self._jacobian = batch.placement.columns(accumulator.rows, self._corrections)

@@ -55,13 +55,12 @@ class HeldKind(StepKind):
         if self._held is None or not self.expects_no_gram():
             return None
         # Once a micro-batch is summed with these weights, it is too late to solve.
-        if accumulator.summed_weights is self._held.weights or self._held.covers(
-            batch.totals.present()
-        ):
-            device = batch.totals.loss_sums.device
-            self._held = self._held._replace(weights=self._held.weights.to(device))
-            return self._held.weights
-        return None
+        if accumulator.summed_weights is None and not self._held.covers(batch.totals.present()):
+            return None
+        device = batch.totals.loss_sums.device
+        if self._method._weights_in_advance(batch.tasks, device) is not None:
+            return None  # such a method takes one pass anyway, with the right weights
+        return self._held.weights.to(device)
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
         if not self.has_state:
@@ -115,7 +114,8 @@ class HeldStep(WeightedStep):
         super().__init__(batch, accumulator, options)
         self._weights = weights
 
-    def weigh(self, method: Method) -> tuple[Tensor, StateUpdate]:
+    def choose_weights(self, method: Method) -> tuple[Tensor, StateUpdate]:
         """The method is not asked. A loss that is not finite gives NaN, as it would there."""
+        method._context = self._context()  # `FAMO.update` needs the tasks' names
         weights = self._presence.expand(self._presence.select(self._weights))
         return weights + 0 * self._losses.sum(), StateUpdate()

@@ -39,6 +39,7 @@ class StepKinds:
         self, method: Method, options: Options, every: int, matrix_free: bool | MatrixFree
     ) -> None:
         self._method = method
+        # The cheapest first: held weights need no method, and a method without G no features.
         self._kinds: list[StepKind] = [
             HeldKind(method, options, every),
             MatrixFreeKind(method, options, matrix_free),

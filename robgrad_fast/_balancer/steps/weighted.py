@@ -21,15 +21,14 @@ class WeightedKind(StepKind):
         return self._method._weights_in_advance(batch.tasks, batch.totals.loss_sums.device)
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
-        if self._method.needs_gram and accumulator.summed_weights is None:
-            return None
-        return WeightedStep(batch, accumulator, self._options)
+        return None if self._method.needs_gram else WeightedStep(batch, accumulator, self._options)
 
 
 class WeightedStep(Step):
     """Earlier micro-batches have left rows or a weighted sum, which it adds to its own pass."""
 
     kind = "weighted"
+    _earlier_norms: Tensor | None = None
 
     def gram(self) -> Tensor:
         raise RuntimeError("a method that asks for the Gram matrix must set needs_gram = True")
@@ -53,10 +52,16 @@ class WeightedStep(Step):
 
     def _earlier_rows(self, weights: Tensor) -> Row:
         self._accumulator.make_room_for(self._batch)
+        if self._options.error_if_nonfinite:
+            norms = self._squared_norms(self._accumulator.rows)
+            self._earlier_norms = norms.view(-1, len(weights)).sum(0)
         heads, compared = self._accumulator.rows, set(self._batch.placement.params)
         params = [{leaf: row.pop(leaf) for leaf in list(row) if leaf in compared} for row in heads]
         total = self._combine(params, weights)
         return total | self._combine(heads, head_weights(weights, self._options.weigh_heads))
+
+    def _task_norms(self, record: StepRecord) -> Tensor | None:
+        return self._earlier_norms if record.gram is None else record.gram.diagonal()
 
     def _combine(self, rows: list[Row], weights: Tensor) -> Row:
         weights = multiply(weights, self._batch.totals.rank_corrections(self._ranks.size))

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from ..._arguments import CPU, check_task_count
+from ..._warnings import warn
 from .state import Memory, Stateful, restore
-from .transaction import held_methods
+from .transaction import inner_methods
 
 FORMAT = 1
 
@@ -27,13 +28,13 @@ def check_format(
 
 
 def check_method_format(state: object) -> Mapping[str, Any]:
-    return check_format(state, "a method", {"method", "tasks", "state"}, {"held_methods"})
+    return check_format(state, "a method", {"method", "tasks", "state"}, {"inner_methods"})
 
 
 def save(method: Stateful) -> dict[str, Any]:
     state = _own_state(method)
-    if held := held_methods(method):
-        state["held_methods"] = {path: _own_state(inner) for path, inner in held.items()}
+    if members := inner_methods(method):
+        state["inner_methods"] = {path: _own_state(inner) for path, inner in members.items()}
     return state
 
 
@@ -41,14 +42,19 @@ def load(method: Stateful, state: object) -> None:
     """Checks every part before it changes any."""
     memories = [(method, _read_memory(method, state))]
     # Release 0.1 did not store them, and left them as they were.
-    if (stored := check_method_format(state).get("held_methods")) is not None:
-        held = held_methods(method)
-        if set(stored) != set(held):
+    if (stored := check_method_format(state).get("inner_methods")) is not None:
+        members = inner_methods(method)
+        if not members:
+            warn(
+                f"the state of {list(stored)} is not loaded, since {type(method).__name__} holds "
+                "no methods yet: make them in __init__"
+            )
+        elif set(stored) != set(members):
             raise ValueError(
                 f"state is for a method that holds {list(stored)}, but {type(method).__name__} "
-                f"holds {list(held)}"
+                f"holds {list(members)}"
             )
-        memories += [(inner, _read_memory(inner, stored[path])) for path, inner in held.items()]
+        memories += [(inner, _read_memory(inner, stored[path])) for path, inner in members.items()]
     for member, memory in memories:
         if memory and member._memory and member._memory.device != CPU:
             restore(memory.tensors, member._memory.tensors)  # a CUDA graph may be using these

@@ -1,6 +1,7 @@
 """The methods' hyper-parameters: their checks, and how they are read."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -130,12 +131,14 @@ class Hyperparameter:
 
     def __set__(self, method: object, value: object) -> None:
         kind = type(method)
-        if kind.__module__.startswith("robgrad_fast."):
+        # A subclass's own code may have an attribute of this name.
+        by_itself = sys._getframe(1).f_locals.get("self") is method
+        if not (by_itself or self._name in vars(method)):
             raise AttributeError(
                 f"{kind.__name__}.{self._name} cannot be set: make a new {kind.__name__}, and load "
                 "this one's state_dict() into it"
             )
-        vars(method)[self._name] = value  # a user's subclass may have an attribute of this name
+        vars(method)[self._name] = value
 
 
 def hyperparameters_of(method: object) -> dict[str, Any]:
@@ -143,7 +146,7 @@ def hyperparameters_of(method: object) -> dict[str, Any]:
         name: getattr(method, name)
         for kind in reversed(type(method).__mro__)
         for name, member in vars(kind).items()
-        if isinstance(member, Hyperparameter)
+        if isinstance(member, Hyperparameter) and hasattr(method, name)
     }
 
 

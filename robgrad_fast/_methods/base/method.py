@@ -23,8 +23,8 @@ from .context import Context
 from .gradients import TaskGradients
 from .hyperparameters import PerTask, hyperparameters_of
 from .presence import Mask, Presence
-from .state import State, Stateful
-from .transaction import StateUpdate, held_methods, propose
+from .state import OuterCall, State, Stateful
+from .transaction import StateUpdate, inner_methods, propose
 
 
 class Method(Stateful):
@@ -53,7 +53,6 @@ class Method(Stateful):
 
     _has_weights = True  # False if the direction is not a weighted sum of the task gradients
     _independent_batches = False  # whether each micro-batch must keep its own task gradients
-    _backend: Backend | None = None  # the balancer's, during a step
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         """The named tensors that the method starts from."""
@@ -81,7 +80,7 @@ class Method(Stateful):
         Non-finite input gives NaN weights, and leaves the state as it was.
         """
         matrix, vector = _checked_input(gram, losses, self.needs_gram)
-        if present is None and (outer := self._outer_presence) and self._is_cut_to(outer, vector):
+        if present is None and (outer := self._outer_presence(gram, losses, len(vector))):
             matrix = matrix if matrix is None else outer.expand_matrix(matrix)
             weights = Method.__call__(self, matrix, outer.expand(vector), present=outer.mask)
             return outer.select(weights)
@@ -101,10 +100,15 @@ class Method(Stateful):
         update.commit(all_finite(weights))
         return weights.to(device)
 
-    def _is_cut_to(self, presence: Presence, losses: Tensor) -> bool:
-        """Whether the method that holds this one has passed on just the tasks present."""
-        same_tasks = self._memory is None or self._memory.tasks == presence.count
-        return same_tasks and len(losses) == len(presence.tasks)
+    def _outer_presence(self, gram: object, losses: object, count: int) -> Presence | None:
+        """The tasks present, if the method that holds this one has passed on just those. It may
+        instead weigh something else, such as groups of tasks."""
+        outer = self._outer_call
+        if outer is None or count != len(outer.presence.tasks):
+            return None
+        if self._memory is None:
+            return outer.presence if gram is outer.gram or losses is outer.losses else None
+        return outer.presence if self._memory.tasks == outer.presence.count else None
 
     def _checked_weigh(
         self, gram: Tensor | None, losses: Tensor, presence: Presence, state: State
@@ -124,14 +128,15 @@ class Method(Stateful):
         if isinstance(finite, Tensor):  # the device is not awaited, so `weigh` runs in any case
             gram, losses = gram.where(finite, 1.0), losses.where(finite, 1.0)
 
-        held = {} if presence.complete else held_methods(self)
+        inner = [] if presence.complete else list(inner_methods(self).values())
+        outer_calls = [method._outer_call for method in inner]
         try:
-            for method in held.values():
-                method._outer_presence = presence
+            for method in inner:
+                method._outer_call = OuterCall(presence, gram, losses)
             weights = self.weigh(gram, losses, state, presence.index)
         finally:
-            for method in held.values():
-                method._outer_presence = None
+            for method, call in zip(inner, outer_calls, strict=True):
+                method._outer_call = call
 
         weights = presence.expand(_checked_weights(self, weights, len(presence.tasks)))
         finite = both(finite, all_finite(weights))
@@ -178,7 +183,12 @@ class Method(Stateful):
 
     def _weighs_as(self, kind: type["Method"]) -> bool:
         """False for a subclass with weights of its own, which `kind`'s short cuts would bypass."""
-        return type(self).weigh is kind.weigh and type(self).__call__ is kind.__call__
+        same_class = type(self).weigh is kind.weigh and type(self).__call__ is kind.__call__
+        return same_class and "weigh" not in vars(self)
+
+    def _is_exactly(self, kind: type["Method"]) -> bool:
+        """False for any subclass, which might change its weights between two micro-batches."""
+        return type(self) is kind and self._weighs_as(kind)
 
     def _in_order(self, values: PerTask) -> PerTask:
         """A per-task hyper-parameter in the order of the current step's tasks."""
@@ -192,7 +202,7 @@ class Method(Stateful):
 
     def reset(self) -> None:
         """Forgets the state and the number of tasks."""
-        for method in (self, *held_methods(self).values()):
+        for method in (self, *inner_methods(self).values()):
             method._memory = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._backends import Backend
 from ..._transfer import upload
 from .context import Context
 from .presence import Presence
@@ -30,13 +31,23 @@ class Memory(NamedTuple):
             torch.where(condition.to(value.device), other.tensors[name], value, out=value)
 
 
+class OuterCall(NamedTuple):
+    """What the `weigh` of a method that holds others was given, in a step that lacks some tasks."""
+
+    presence: Presence
+    gram: Tensor
+    losses: Tensor
+
+
 class Stateful:
     """The part of a method that transactions and checkpoints work on."""
 
     _on_host = False  # whether G and f are brought to the CPU, where the state then lives
     _memory: Memory | None = None
     _context = Context()
-    _outer_presence: Presence | None = None  # while a method that holds this one lacks some tasks
+    _backend: Backend | None = None  # the balancer's, during a step
+    _outer_call: OuterCall | None = None
+    _is_weighing = False
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         raise NotImplementedError

@@ -4,7 +4,7 @@ A method runs on a copy of its state. The copy is kept only when the whole step 
 finite, which on a GPU is decided on the device.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,9 @@ from .state import Memory, State, Stateful, restore
 
 # A replay of a CUDA graph writes to these, so they must outlive reset() and their methods.
 _captured: dict[int, Memory] = {}
-_OWN_ATTRIBUTES = ("_memory", "_context")
+_OWN_ATTRIBUTES = ("_memory", "_context", "_outer_call")
+# A longer list or dict is searched only if it starts with a method, so that a log costs nothing.
+_SHORT = 64
 
 
 class _Change(NamedTuple):
@@ -40,7 +42,7 @@ class StateUpdate(NamedTuple):
             if isinstance(finite, Tensor) and old and new and CPU != old.device == new.device:
                 old.overwrite_if(finite, new)
                 method._memory = old
-            elif new and finite:
+            elif new is not old and finite:
                 method._memory = new
 
 
@@ -49,20 +51,23 @@ def propose(
 ) -> tuple[Tensor, StateUpdate]:
     """Runs `step` on a copy of the state, and returns its weights. No state has changed yet."""
     own = _memory_for(method, tasks, CPU if method._on_host else device)
-    held = held_methods(method).values()
-    starts = [(method, own), *((inner, inner._memory) for inner in held)]
-    originals = [member._memory for member, _ in starts]
+    inner = inner_methods(method).values()
+    starts = [(method, own), *((member, member._memory) for member in inner)]
+    originals = [(member._memory, member._backend) for member, _ in starts]
+    was_weighing, method._is_weighing = method._is_weighing, True
     try:
         for member, memory in starts:
             if memory and is_capturing(memory.device):
                 _captured[id(memory)] = memory
             member._memory, member._context = memory and memory.copy(), method._context
+            member._backend = method._backend
         assert method._memory is not None
         weights = step(method._memory.tensors)
         return weights, StateUpdate(tuple([_Change(m, old, m._memory) for m, old in starts]))
     finally:
-        for (member, _), memory in zip(starts, originals, strict=True):
-            member._memory = memory
+        method._is_weighing = was_weighing
+        for (member, _), original in zip(starts, originals, strict=True):
+            member._memory, member._backend = original
 
 
 def _memory_for(method: Stateful, tasks: int, device: torch.device) -> Memory:
@@ -84,7 +89,7 @@ def _memory_for(method: Stateful, tasks: int, device: torch.device) -> Memory:
     return Memory(tasks, device, restore(memory.tensors, fresh) if memory else fresh)
 
 
-def held_methods(owner: Stateful) -> dict[str, Stateful]:
+def inner_methods(owner: Stateful) -> dict[str, Stateful]:
     """The methods that `owner` holds at any depth, each once, by a path such as "inner.first"."""
     found: dict[str, Stateful] = {}
     pending = [("", owner)]
@@ -93,18 +98,21 @@ def held_methods(owner: Stateful) -> dict[str, Stateful]:
         for name, value in vars(method).items():
             if not isinstance(value, (Stateful, list, tuple, dict)) or name in _OWN_ATTRIBUTES:
                 continue
-            for path, inner in _entries(prefix + name, value):
-                if not isinstance(inner, Stateful):
-                    break  # so that a long list of something else costs nothing
-                if all(inner is not known for known in (owner, *found.values())):
+            for path, inner in _methods_in(prefix + name, value, depth=3):
+                # One that is weighing has called `owner`, which refers back to it.
+                known = any(inner is other for other in (owner, *found.values()))
+                if not (known or inner._is_weighing):
                     found[path] = inner
                     pending.append((f"{path}.", inner))
     return found
 
 
-def _entries(path: str, value: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(value, (list, tuple)):
-        return ((f"{path}.{index}", entry) for index, entry in enumerate(value))
-    if isinstance(value, dict):
-        return ((f"{path}.{key}", entry) for key, entry in value.items())
-    return ((path, value),)
+def _methods_in(path: str, value: Any, depth: int) -> Iterator[tuple[str, Stateful]]:
+    if isinstance(value, Stateful):
+        yield path, value
+    elif depth and isinstance(value, (list, tuple, dict)):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        for place, (key, entry) in enumerate(entries):
+            if place == 0 and len(value) > _SHORT and not isinstance(entry, Stateful):
+                return
+            yield from _methods_in(f"{path}.{key}", entry, depth - 1)

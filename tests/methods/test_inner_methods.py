@@ -38,7 +38,7 @@ def step(method, slopes, absent=(), head_slope=1.0):
     return rf.Balancer([x], method, tasks=list("abc")).backward(named)
 
 
-def test_each_held_method_runs_as_it_would_alone_even_when_tasks_are_absent():
+def test_each_inner_method_runs_as_it_would_alone_even_when_tasks_are_absent():
     method, alone = nested(), members()
     for absent in ("b", "", "a", ""):
         slopes = random_rows(3)
@@ -68,7 +68,7 @@ def test_a_failed_step_rolls_them_back(failure):
     assert_same_state(method.others["inner"].first, clean.others["inner"].first)
 
 
-def test_a_state_for_other_held_methods_changes_none():
+def test_a_state_for_other_inner_methods_changes_none():
     method, before = Mean(rf.RobGrad(), second=rf.UW()), rf.RobGrad()
     step(other := Mean(rf.RobGrad(), second=rf.FAMO()), random_rows(3))
     with pytest.raises(ValueError, match="'FAMO', not 'UW'"):
@@ -82,3 +82,54 @@ def test_reset_reaches_them():
     step(method := nested(), random_rows(3))
     method.reset()
     assert_same_state(method.others["inner"].first, rf.UW())
+
+
+class Wrapper(rf.Method):
+    def __init__(self, inner, rule):
+        self.inner, self.rule = inner, rule
+
+    def initial_state(self, tasks, device):
+        return {"steps": torch.zeros((), device=device)}
+
+    def weigh(self, gram, losses, state, present):
+        weights = self.rule(self, gram, losses)
+        state["steps"] += 1
+        return weights
+
+
+def test_an_inner_method_may_weigh_groups_of_tasks():
+    def by_pairs(self, gram, losses):
+        return self.inner(None, losses.view(2, -1).mean(1)).repeat_interleave(len(losses) // 2)
+
+    method = Wrapper(rf.Constant([0.25, 0.75]), by_pairs)
+    weights = method(torch.eye(4), [1.0] * 4, present=[True, False, True, False])
+    assert weights.tolist() == [0.25, 0, 0.75, 0]
+
+
+def test_a_reset_in_weigh_is_kept():
+    def forgetful(self, gram, losses):
+        weights = self.inner(gram, losses)
+        self.inner.reset()
+        return weights
+
+    (inner := rf.RobGrad())(torch.eye(2), [1.0, 0.5])
+    Wrapper(inner, forgetful)(torch.eye(2), [1.0, 0.5])
+    assert_same_state(inner, rf.RobGrad())
+
+
+def test_an_inner_method_may_refer_back_to_its_owner():
+    method = Wrapper(rf.RobGrad(), lambda self, gram, losses: self.inner(gram, losses))
+    method.inner.owner = method
+    for _ in range(3):
+        method(torch.eye(2), [1.0, 0.5])
+    assert method.state_dict()["state"]["steps"] == 3
+
+
+def test_they_are_found_among_other_values():
+    method = Wrapper({"rate": 0.1, "pairs": [None, (0.5, rf.UW())]}, None)
+    assert list(method.state_dict()["inner_methods"]) == ["inner.pairs.1.1"]
+
+
+def test_a_method_that_has_not_made_them_yet_is_warned():
+    with pytest.warns(rf.BalancerWarning, match="make them in __init__"):
+        Wrapper(None, None).load_state_dict(Wrapper(rf.UW(), None).state_dict())
