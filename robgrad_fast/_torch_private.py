@@ -66,7 +66,19 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
         _storage_use_count(storage._cdata) == 2  # the tensor, and `storage` itself
         and storage.resizable()  # not borrowed, as from NumPy
         and storage.nbytes() == tensor.nbytes
+        and (tensor.is_contiguous() or 0 not in tensor.stride())  # not expanded
     )
+
+
+def version_restorer(tensor: Tensor) -> Callable[[], object]:
+    """A function that makes autograd forget any in-place change to `tensor` from now on."""
+    guard = torch.autograd._unsafe_preserve_version_counter(tensor)
+    return lambda: guard.__exit__(None, None, None)
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """As `named_buffers(recurse=False)`, which takes twenty times as long."""
+    return module._buffers
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,6 +104,37 @@ def is_fsdp1_parameter(leaf: Tensor) -> bool:
 
 
 # Nodes of the autograd graph
+
+
+def current_pass() -> int:
+    """A number for the backward pass that this thread is working for, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def has_node_hooks(node: Node) -> bool:
+    """Whether `node.register_hook` or `node.register_prehook` has been used."""
+    found = False
+    for handle in node.register_prehook(_do_nothing), node.register_hook(_do_nothing):
+        hooks: Any = handle.hooks_dict_ref()
+        del hooks[handle.id]
+        found = found or bool(hooks)
+    return found
+
+
+def _do_nothing(*_: object) -> None:
+    return None
+
+
+def has_output_hooks(edge: GradientEdge) -> bool:
+    """Whether the tensor at `edge` has a hook that changes its gradient. The tensor may be gone,
+    so this runs the hooks on zeros, in a pass from the edge to itself."""
+    dtype, device = output_type(edge.node, edge.output_nr)
+    zeros = torch.zeros((), dtype=dtype, device=device).expand(output_shape(edge))
+    try:
+        (result,) = autograd_grad([edge], [edge], [zeros], True, False)  # type: ignore[list-item]
+    except RuntimeError:  # a hook wrote to it
+        return True
+    return result is not zeros or zeros._version > 0
 
 
 def output_shape(edge: GradientEdge) -> tuple[int, ...]:
@@ -130,6 +173,17 @@ def function_of(node: Any) -> type:
     """The `torch.autograd.Function` subclass that made a custom node."""
     function: type = node._forward_cls
     return function
+
+
+def is_cpp_function(node: Node) -> bool:
+    """Whether a C++ extension made the node. Python sees nothing of what it has saved."""
+    return type(node).__name__ == "CppFunction" and type(node).__module__ == "builtins"
+
+
+def refuses_autograd_grad(backward: Any) -> bool:
+    """Whether a custom backward checks that it runs under `backward()`, as checkpoints do."""
+    code = getattr(backward, "__code__", None)
+    return code is not None and "_is_checkpoint_valid" in code.co_names
 
 
 def is_compiled(function: type) -> bool:
@@ -176,6 +230,19 @@ def averaging_off(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]
     for wrapper in wrappers:
         if wrapper.require_forward_param_sync:
             wrapper.reducer.prepare_for_backward([])
+
+
+def gradient_divide_factors(unit: Any) -> set[float]:
+    """What `set_gradient_divide_factor` has set on an FSDP2 module."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    factors = {getattr(group, "gradient_divide_factor", None) for group in groups}
+    return {factor for factor in factors if factor is not None}
+
+
+def is_sharded_with_others(unit: Any) -> bool:
+    """Whether an FSDP2 module was one of a list that `fully_shard` was given."""
+    return len(unit._get_fsdp_state()._modules) > 1
 
 
 def has_fsdp2_module(modules: Iterable[torch.nn.Module]) -> bool:

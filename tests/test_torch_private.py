@@ -40,6 +40,79 @@ def test_tensors_in():
     assert private.tensors_in({"a": [x, 1], "b": (None, x)}) == [x, x]
 
 
+def test_version_restorer():
+    x = leaf(2) * 1
+    square, restore = x.square(), private.version_restorer(x)
+    x.detach().mul_(1)
+    restore()
+    assert torch.autograd.grad(square.sum(), x)[0].tolist() == [2, 2]
+
+
+def test_own_buffers():
+    module = nn.Sequential(nn.BatchNorm1d(2))
+    assert (private.own_buffers(module), len(private.own_buffers(module[0]))) == ({}, 3)
+
+
+def test_current_pass():
+    x, seen = leaf(), []
+    x.register_hook(lambda _: seen.append(private.current_pass()))
+    (2 * x).backward(), (2 * x).backward()
+    assert private.current_pass() == -1 < seen[0] != seen[1]
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_has_node_hooks(register):
+    node = (2 * leaf()).grad_fn
+    assert not private.has_node_hooks(node)
+    handle = getattr(node, register)(lambda *_: None)
+    assert private.has_node_hooks(node)
+    handle.remove()
+    assert not private.has_node_hooks(node)
+
+
+@needs_edges
+@pytest.mark.parametrize(
+    ("hook", "changes"),
+    [(lambda g: None, False), (lambda g: 2 * g, True), (torch.Tensor.neg_, True)],
+)
+def test_has_output_hooks(hook, changes):
+    (x := 2 * leaf(3)).register_hook(hook)
+    assert private.has_output_hooks(get_gradient_edge(x)) == changes
+
+
+def test_is_cpp_function():
+    library = torch.library.Library("robgrad_fast_test", "DEF")
+    library.define("copy(Tensor x) -> Tensor")
+    library.impl("copy", lambda x: x.detach().clone(), "CPU")  # its node is a C++ fallback's
+    assert private.is_cpp_function(torch.ops.robgrad_fast_test.copy(leaf()).grad_fn)
+    assert not private.is_cpp_function((2 * leaf()).grad_fn)
+
+
+def test_refuses_autograd_grad():
+    assert private.refuses_autograd_grad(torch.utils.checkpoint.CheckpointFunction.backward)
+    assert not private.refuses_autograd_grad(Double.backward)
+
+
+def check_fsdp2_settings(rank, size):
+    from torch.distributed.fsdp import fully_shard
+
+    first, second, third = (nn.Linear(2, 2) for _ in range(3))
+    fully_shard([first, second]), fully_shard(third)
+    third.set_gradient_divide_factor(5.0)
+    units = (second, third)
+    return [(private.is_sharded_with_others(u), private.gradient_divide_factors(u)) for u in units]
+
+
+@needs_fsdp2
+def test_gradient_divide_factors(cluster):
+    assert [factors for _, factors in cluster.run(check_fsdp2_settings)[0]] == [set(), {5.0}]
+
+
+@needs_fsdp2
+def test_is_sharded_with_others(cluster):
+    assert [grouped for grouped, _ in cluster.run(check_fsdp2_settings)[0]] == [True, False]
+
+
 def test_autograd_grad():
     x, unused = leaf(), leaf()
     cube = x * x * x

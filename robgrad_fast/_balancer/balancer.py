@@ -1,24 +1,30 @@
 """The balancer. `docs/development.md` follows one step through this package."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.amp.autocast_mode import is_autocast_available
 from torch.amp.grad_scaler import GradScaler
 
-from .._methods.base.checkpoint import FORMAT, check_format, check_method_format
+from .._methods.base.checkpoint import FORMAT, add_placeholders, check_format, check_method_format
 from .._methods.base.method import Method
 from .._torch_private import without_compile
 from .._types import TaskNames
+from .autograd.context import (
+    RunningStatistics,
+    grads_set_aside,
+    stand_in_for_fabric,
+    turn_autocast_off,
+)
 from .inputs.features import Features
 from .inputs.losses import Counts, Losses, check_task_names
 from .inputs.micro_batch import MicroBatch
 from .inputs.parameters import Parameters
 from .inputs.reader import Call, Reader
 from .jacobian.accumulator import Accumulator
+from .jacobian.sources import RowSources
 from .old_pickles import upgrade_attributes
 from .options import check_options
 from .parallel.placement import Placement
@@ -48,7 +54,10 @@ class Balancer:
             the number of tasks, and its weights are within `error_bound` of the exact ones.
         batched: Form J in one pass under `torch.vmap`. That is faster if the activations are small,
             and needs p times their gradients' memory. Gradient hooks then run under `vmap`.
-        error_if_nonfinite: Raise on NaN or infinity, instead of passing it on to `.grad`.
+        error_if_nonfinite: Raise on NaN or infinity, instead of passing it on to `.grad`. With a
+            `scaler`, raise only for a loss.
+        trusted_functions: Custom autograd functions whose backward is linear and changes nothing,
+            or `True` for all. Any other costs one more pass, and copies of its saved tensors.
         backend: As for the kernels.
 
     Raises:
@@ -78,13 +87,17 @@ class Balancer:
         matrix_free: bool | MatrixFree = False,
         batched: bool = False,
         error_if_nonfinite: bool = False,
+        trusted_functions: bool | Iterable[type[torch.autograd.Function]] = False,
         backend: str = "auto",
     ) -> None:
         self._method = check_method(method)
-        self._options = check_options(self._method, heads, batched, error_if_nonfinite, backend)
+        self._options = check_options(
+            self._method, heads, batched, error_if_nonfinite, backend, trusted_functions
+        )
         self._kinds = StepKinds(self._method, self._options, every, matrix_free)
         self._reader = Reader(tasks, scaler, self._options, self._kinds)
         self._parameters = Parameters(params, model, distributed, process_group)
+        self._row_sources = RowSources(self._options)
         self._accumulator: Accumulator | None = None  # the micro-batches of an unfinished step
         self._record: StepRecord | None = None
 
@@ -123,9 +136,9 @@ class Balancer:
         Micro-batches are summed, so divide the losses by their number, or give `counts`. The
         arguments and the errors are those of `backward`.
         """
-        placement = self._parameters.placement()
-        with _autocast_off(placement.ranks.device):
-            self._accumulate(self._read(Call(losses, counts, last=False), placement))
+        placement = self._reader.locate(self._parameters)
+        with contextlib.ExitStack() as stack:
+            self._accumulate(self._read(Call(losses, counts, last=False), placement, stack))
 
     @without_compile
     def backward(
@@ -135,6 +148,7 @@ class Balancer:
         counts: Counts | None = None,
         features: Features | None = None,
         retain_graph: bool = False,
+        retain: Features = (),
     ) -> Tensor:
         """Adds the weighted gradient to each leaf's `.grad`.
 
@@ -148,6 +162,9 @@ class Balancer:
             features: The shared representation: one tensor or several. The gradients are then
                 compared there and not at `params`, and the trunk is traversed once.
             retain_graph: As for `Tensor.backward`.
+            retain: Activations that should end with the weighted gradient in `.grad`. One that only
+                had `retain_grad()` called would add up all the passes, unless it is a loss or one
+                of `features`.
 
         Returns:
             The (p,) float64 weights. They are NaN if a loss or the Gram matrix is not finite.
@@ -155,18 +172,23 @@ class Balancer:
         Raises:
             TypeError: If an argument has the wrong type.
             ValueError: If the losses do not fit the tasks, or their graph cannot be balanced.
-            FloatingPointError: With `error_if_nonfinite`. No error changes `.grad` or the state.
+            FloatingPointError: With `error_if_nonfinite`. The step's micro-batches are dropped.
+            RuntimeError: If a backward pass of this step has failed, until `discard` is called. No
+                error changes `.grad` or the state.
         """
-        placement = self._parameters.placement()
-        with _autocast_off(placement.ranks.device):
-            batch = self._read(Call(losses, counts, features, retain_graph), placement)
+        placement = self._reader.locate(self._parameters)
+        with contextlib.ExitStack() as stack:
+            batch = self._read(
+                Call(losses, counts, features, retain_graph, retain), placement, stack
+            )
             while not batch.last:  # another rank has more micro-batches
                 self._accumulate(batch)
-                batch = self._read(Call({}), placement)
+                batch = self._reader.read(Call({}), placement, self._accumulator)
 
             step = self._kinds.open(batch, self._take_accumulator())  # may run a pass per task
             weights, state_update = step.choose_weights(self._method)
             gradients, record = step.finish(weights)
+            self._accumulator = None
             finite = step.check_finite(record, state_update.has_state or self._kinds.has_state)
 
         state_update.commit(finite)
@@ -176,27 +198,44 @@ class Balancer:
         placement.add_to_grads(gradients, batch.has_earlier_grads)
         return weights
 
-    def _read(self, call: Call, placement: Placement) -> MicroBatch:
-        return self._reader.read(call, placement, self._accumulator)
+    def discard(self) -> None:
+        """Drops the micro-batches of an unfinished step. Call it on every rank."""
+        self._accumulator = None
+
+    def _read(self, call: Call, placement: Placement, stack: contextlib.ExitStack) -> MicroBatch:
+        """Checks the input, and prepares for its backward passes until `stack` closes."""
+        turn_autocast_off(stack, placement.ranks.device)
+        batch = self._reader.read(call, placement, self._accumulator)
+        stand_in_for_fabric(stack)
+        if batch.retained:
+            stack.enter_context(grads_set_aside(batch.retained))
+        if placement.model is not None or not batch.graph.functions.compiled:
+            RunningStatistics().watch(stack, placement.modules or None)
+        return batch
 
     def _accumulate(self, batch: MicroBatch) -> None:
         accumulator = self._take_accumulator()
         accumulator.add(batch, self._kinds.weights_in_advance(batch, accumulator))
-        self._accumulator = accumulator
+        self._accumulator, accumulator.is_damaged = accumulator, False
         self._reader.fix_tasks(batch)
 
     def _take_accumulator(self) -> Accumulator:
-        """If a pass then fails, the half-added gradients do not reach a later step."""
-        accumulator, self._accumulator = self._accumulator, None
-        return accumulator or Accumulator(self._options, self._method._independent_batches)
+        """Earlier micro-batches count as damaged until the call has succeeded."""
+        if self._accumulator is None:
+            return Accumulator(self._options, self._row_sources, self._method._independent_batches)
+        self._accumulator.is_damaged = True
+        return self._accumulator
 
     def state_dict(self) -> dict[str, Any]:
         """The tasks and the method's state. It loads with `torch.load(weights_only=True)`."""
+        method_state = self._method.state_dict()
+        if self.tasks:
+            add_placeholders(method_state, self._method, len(self.tasks))
         return {
             "format": FORMAT,
             "tasks": self.tasks and list(self.tasks),
-            "method": self._method.state_dict(),
-            **self._kinds.state_dict(),
+            "method": method_state,
+            **self._kinds.state_dict(self.tasks),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -223,21 +262,3 @@ class Balancer:
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(upgrade_attributes(attributes))
-
-
-def _autocast_off(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Autocast would otherwise lower the precision of the backward passes and of the method."""
-    # A reentrant checkpoint's forward pass runs without grad. Older releases of PyTorch would hand
-    # its cached casts to the recomputation, and those weights would get no gradient.
-    torch.clear_autocast_cache()
-    available = filter(is_autocast_available, {"cpu", device.type})
-    enabled = list(filter(torch.is_autocast_enabled, available))
-    return _autocast_disabled(enabled) if enabled else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _autocast_disabled(device_types: list[str]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device_type in device_types:
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .inputs.reader import Reader
+from .jacobian.sources import RowSources
 from .options import Options
 from .record import StepRecord
 from .steps.kinds import StepKinds
@@ -14,7 +15,7 @@ def upgrade_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         return attributes
     upgraded = dict(attributes)
     take = upgraded.pop
-    options = Options(*(take(f"_{name}") for name in Options._fields))
+    options = Options(*map(take, ("_weigh_heads", "_batched", "_error_if_nonfinite", "_backend")))
     kinds = StepKinds(upgraded["_method"], options, 1, take("_matrix_free") or False)
     reader = Reader(take("_tasks"), take("_scaler"), options, kinds)
     kinds.load_state(kinds.read_state({"backoff": list(take("_backoff"))}, reader.tasks))
@@ -31,6 +32,7 @@ def upgrade_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         "_kinds": kinds,
         "_reader": reader,
         "_parameters": parameters,
+        "_row_sources": RowSources(options),
         "_accumulator": None,
         "_record": record,
     }

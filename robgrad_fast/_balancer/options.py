@@ -1,9 +1,13 @@
 """The arguments of `Balancer` that steps read."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from torch.autograd import Function
 
 from .. import _backends
 from .._methods.base.method import Method
+from .autograd.functions import Trusted
 
 _HEADS = ("auto", "weighted", "unweighted")
 
@@ -13,10 +17,16 @@ class Options(NamedTuple):
     batched: bool
     error_if_nonfinite: bool
     backend: str
+    trusted_functions: Trusted = False
 
 
 def check_options(
-    method: Method, heads: str, batched: bool, error_if_nonfinite: bool, backend: str
+    method: Method,
+    heads: str,
+    batched: bool,
+    error_if_nonfinite: bool,
+    backend: str,
+    trusted_functions: bool | Iterable[type],
 ) -> Options:
     if heads not in _HEADS:
         raise ValueError(f"heads must be one of {_HEADS}, got {heads!r}")
@@ -25,4 +35,16 @@ def check_options(
     if not isinstance(batched, bool):
         raise TypeError(f"batched must be a bool, got {batched!r}")
     weigh_heads = heads == "weighted" or (heads == "auto" and not method.signed_weights)
-    return Options(weigh_heads, batched, error_if_nonfinite, backend)
+    return Options(weigh_heads, batched, error_if_nonfinite, backend, _trusted(trusted_functions))
+
+
+def _trusted(functions: object) -> Trusted:
+    if isinstance(functions, bool):
+        return functions
+    listed = list(functions) if isinstance(functions, Iterable) else [None]
+    if not all(isinstance(entry, type) and issubclass(entry, Function) for entry in listed):
+        raise TypeError(
+            "trusted_functions must be a bool or a list of torch.autograd.Function classes, "
+            f"got {functions!r}"
+        )
+    return frozenset(listed)

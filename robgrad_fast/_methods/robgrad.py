@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._arguments import check_coefficient
+from .._arguments import check_coefficient, float64_device
 from .._backends import SimplexProblem
-from .._types import Coefficient
+from .._types import Coefficient, TaskNames
 from .base.gradients import TaskGradients
 from .base.hyperparameters import ByTask, Hyperparameter, PerTask
 from .base.method import Method
@@ -91,6 +91,14 @@ class RobGrad(Method):
             return gradients.robgrad(problem, presence)
 
         return presence.expand(self._solve(solve, presence.select(losses), state, presence.index))
+
+    def _check_arguments(self, tasks: TaskNames, device: torch.device) -> None:
+        super()._check_arguments(tasks, device)
+        if callable(self._alpha) or callable(self._beta):
+            state = self._memory.tensors if self._memory else {}
+            step = state.get("step", torch.zeros((), dtype=torch.float64)) + 1
+            step = step.to(float64_device(device))
+            _value_at("alpha", self._alpha, step), _value_at("beta", self._beta, step)
 
     def _solve(
         self,

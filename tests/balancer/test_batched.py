@@ -26,7 +26,7 @@ def test_one_pass_gives_the_exact_step(absent):
         assert_close(weights, oracle.backward(losses_of(twin, inputs, targets)))
         assert_close(balancer.gram, oracle.gram)
         assert_same_grads(model, twin)
-    assert len(passes) == 2
+    assert len(passes) == 3  # one for each step, and the first step's check
     with pytest.raises(RuntimeError, match="second time"):
         losses[1].backward()
 

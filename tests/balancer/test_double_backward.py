@@ -116,7 +116,8 @@ def test_the_exact_step_with_one_warning_that_names_the_cause(form, place, name)
         assert run.step(last_has_no_weight)
     passes = count_passes(run.model.trunk[0].weight)
     assert run.step(last_has_no_weight)
-    assert len(passes) == 12  # no second attempt
+    has_function = name not in ("hook", "half a hook", "attention")  # and so a last weighted pass
+    assert len(passes) == 12 + has_function  # no second attempt
 
 
 @pytest.mark.parametrize("name", SILENT)

@@ -105,7 +105,9 @@ def test_a_gradient_that_is_hidden_from_the_per_task_passes_is_refused():
 
     losses = (Hiding.apply(below * 1) * 2 + compared).square()
     with pytest.raises(ValueError, match="backward pass of its own to one of params"):
-        rf.Balancer([compared], model=model).backward([losses.sum(), losses.prod()])
+        rf.Balancer([compared], model=model, trusted_functions=True).backward(
+            [losses.sum(), losses.prod()]
+        )
     assert below.grad is None
     assert compared.grad is None
 

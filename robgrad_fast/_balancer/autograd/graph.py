@@ -1,8 +1,7 @@
 """The autograd graph behind one micro-batch's losses, and backward passes through it."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,18 +9,14 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch_private as private
-from .overwrites import protecting_saved_tensors
-from .reentrant import refusing_unknown_parameters
+from .context import grads_set_aside
+from .functions import CustomFunctions, Trusted, traits_of
+from .reentrant import NEEDS_MODEL, refusing_unknown_modules, refusing_unknown_parameters
 from .roots import Roots, Seeds, Start
 from .rows import Row, add_row, make_exclusive
 from .saved_tensors import free_saved_tensors
 from .task_mask import TaskMask
 from .topology import Topology
-
-_NEEDS_MODEL = (
-    "reentrant checkpointing hides parameters from the graph: pass model= to the balancer, or set "
-    "use_reentrant=False"
-)
 
 
 class Graph:
@@ -33,7 +28,7 @@ class Graph:
     Attributes:
         losses: Those that require grad, by task.
         params: The compared parameters that the losses may reach.
-        heads: All other leaves that they may reach.
+        heads: All other leaves that they may reach, whether above or below `params`.
     """
 
     _leaves_are_copies = False  # of the parameters, as under FSDP2
@@ -43,6 +38,7 @@ class Graph:
         losses: Sequence[Tensor | None],
         params: Sequence[Tensor],
         model_params: Sequence[Tensor] | None,
+        trusted: Trusted,
         wrappers: Sequence[DistributedDataParallel] = (),
     ) -> None:
         self.losses = {
@@ -52,6 +48,7 @@ class Graph:
         }
         self.roots = Roots(self.losses)
         self.topology = Topology({task: self.roots.node(task) for task in self.losses})
+        self.functions = CustomFunctions(self.topology, trusted)
         self.knows_model = model_params is not None
         self._wrappers = wrappers
         self._mask: TaskMask | None = None
@@ -59,16 +56,14 @@ class Graph:
         #: Whether it has a function whose backward pass is not autograd's own.
         self.opaque = self._leaves_are_copies or bool(self.topology.functions)
         #: Whether it works only under `backward`, and never under `torch.autograd.grad`.
-        self.reentrant = self._leaves_are_copies
-        self.compiled = self.communicates = self.found_hidden_gradients = False
-        for function in set(map(private.function_of, self.topology.functions)):
-            self.reentrant |= "Checkpoint" in function.__name__
-            self.compiled |= private.is_compiled(function)
-            self.communicates |= _communicates(function)
+        self.reentrant = self._leaves_are_copies or self.functions.reentrant
+        self.found_hidden_gradients = False
 
         leaves: Collection[Tensor] = self.topology.leaves
         if self.opaque:
             leaves = dict.fromkeys([*leaves, *params, *(model_params or ())])
+        if self.functions.placeholders:
+            leaves = {leaf: None for leaf in leaves if leaf not in self.functions.placeholders}
         compared = set(params)
         self.params = [param for param in params if param in leaves]
         self.heads = [leaf for leaf in leaves if leaf not in compared]
@@ -76,7 +71,7 @@ class Graph:
 
     def _check(self) -> None:
         if self.reentrant and not self.knows_model:
-            raise ValueError(_NEEDS_MODEL)
+            raise ValueError(NEEDS_MODEL)
         if any(map(private.is_static_graph_sink, self.topology.functions)):
             raise ValueError(
                 "DistributedDataParallel(static_graph=True) averages and writes .grad on its "
@@ -91,6 +86,24 @@ class Graph:
                 )
             if private.is_fsdp1_parameter(leaf):
                 raise ValueError("FullyShardedDataParallel is not supported: use fully_shard")
+        for leaf, node in self.topology.leaves.items():
+            if private.has_node_hooks(node):
+                raise ValueError(
+                    f"the AccumulateGrad node of a parameter of shape {tuple(leaf.shape)} has a "
+                    "hook, as Horovod and DeepSpeed add, which the balancer would never run: use "
+                    "Tensor.register_hook, and DistributedDataParallel or fully_shard"
+                )
+
+    def may_hide_params(self) -> bool:
+        """Whether a compared parameter may get a gradient that the graph does not show. Without the
+        model, that is an error in any case."""
+        if self.reentrant:
+            return True
+        if not (self.opaque and self.knows_model):
+            return False
+        functions = map(private.function_of, self.topology.functions)
+        all_pure = all(traits_of(function).pure for function in functions)
+        return not all_pure and any(param not in self.topology.leaves for param in self.params)
 
     def isolate_tasks(self, tasks: Collection[int], *, always: bool) -> None:
         """If the losses are one vector and it has other entries than `tasks`, or `always`, keeps
@@ -109,7 +122,8 @@ class Graph:
         if not (self.opaque and leaves):
             return self.run_pass(seeds, leaves, retain_graph, create_graph)
         # To all leaves, or autograd might skip a function that hides one of `leaves`.
-        row = self.run_pass(seeds, self.params + self.heads, retain_graph, create_graph)
+        targets = list(dict.fromkeys([*self.params, *self.heads, *leaves]))
+        row = self.run_pass(seeds, targets, retain_graph, create_graph)
         return {leaf: row[leaf] for leaf in leaves if leaf in row}
 
     def run_pass(
@@ -127,24 +141,23 @@ class Graph:
         with self.masked_to(seeds):
             if not self.opaque:
                 return _grad(start, leaves, retain_graph, create_graph)
-            functions = self.topology.functions if retain_graph else ()
-            with protecting_saved_tensors(functions, set(last_use_of)):
+            with self.functions.guarding(retain_graph, set(last_use_of)):
                 return self._opaque_pass(start, leaves, retain_graph, create_graph)
 
     def _opaque_pass(
         self, start: Start, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool
     ) -> Row:
         known, row = self.params + self.heads, {}
-        with _grads_set_aside(known):
+        with grads_set_aside(known), self._refusing_all_but(known, retain_graph):
             if self.reentrant:
-                with private.averaging_off(self._wrappers), self._refusing_all_but(known):
+                with private.averaging_off(self._wrappers):
                     _backward(start, retain_graph)
             else:
                 row = _grad(start, leaves, retain_graph, create_graph)
             hidden = self._read_grads(known)
         self.found_hidden_gradients |= bool(hidden)
         if hidden and not self.knows_model:
-            raise ValueError(_NEEDS_MODEL)
+            raise ValueError(NEEDS_MODEL)
         if hidden and create_graph:
             raise RuntimeError("a custom function runs a backward pass of its own")
         if not create_graph:
@@ -157,8 +170,12 @@ class Graph:
         """One pass that ends at `tensors`, which need not be leaves. It keeps the graph."""
         if not self.opaque:
             return _grad(start, tensors, retain_graph=True)
-        functions = self.topology.functions
-        with _grads_set_aside(self.params + self.heads), protecting_saved_tensors(functions):
+        known = self.params + self.heads
+        with (
+            grads_set_aside(known),
+            self._refusing_all_but(known, retain_graph=True),
+            self.functions.guarding(retain_graph=True),
+        ):
             row = _grad(start, tensors, retain_graph=True)
         make_exclusive(row)
         return row
@@ -174,8 +191,16 @@ class Graph:
         for task, nodes in self.topology.nodes_by_task.items():
             free_saved_tensors([node for node in nodes if node not in ran or task not in tasks])
 
-    def _refusing_all_but(self, known: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
-        return refusing_unknown_parameters(self.topology.functions, set(known))
+    def _refusing_all_but(
+        self, known: Sequence[Tensor], retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Keeps a pass from adding to the `.grad` of a parameter that the balancer cannot see."""
+        if self.reentrant:
+            return refusing_unknown_parameters(self.topology.functions, set(known))
+        functions = self.functions
+        if retain_graph and functions.untrusted and not (self.knows_model or functions.compiled):
+            return refusing_unknown_modules(set(known))
+        return contextlib.nullcontext()
 
     def _read_grads(self, leaves: Sequence[Tensor]) -> Row:
         return {leaf: leaf.grad for leaf in leaves if leaf.grad is not None}
@@ -212,21 +237,3 @@ def _explain(error: RuntimeError) -> None:
             "selective activation checkpointing allows one backward pass, but the balancer needs "
             "one per task: remove context_fn from checkpoint()"
         ) from error
-
-
-def _communicates(function: Any) -> bool:
-    name = function.__name__
-    collective = function.__module__.startswith("torch.distributed") or "Gather" in name
-    return bool(collective or name == "SyncBatchNorm")
-
-
-@contextlib.contextmanager
-def _grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    grads = [leaf.grad for leaf in leaves]
-    try:
-        for leaf in leaves:
-            leaf.grad = None
-        yield
-    finally:
-        for leaf, grad in zip(leaves, grads, strict=True):
-            leaf.grad = grad

@@ -1,20 +1,22 @@
-"""Lets a custom function be passed several times, even if it overwrites its saved tensors.
+"""Lets a custom function be passed several times, even if its backward uses up what it saved.
 
-A backward may treat its saved tensors as scratch space, unseen by autograd's version counter. Fused
-kernels do, and so does compiled code. PyTorch refuses a second pass where it knows of that, but it
-does not know if `donated_buffer` was turned off late, or if the code came from the cache of a run
-that had it on. So each function is watched the first time that it runs, and one that overwrites
-them has its saved tensors put back after every pass.
+A fused kernel may treat its saved tensors as scratch space, unseen by autograd's version counter,
+and whether it does can depend on a flag or a size. So they are copied before each pass, on their
+own device, and put back afterwards, and so are the attributes of `ctx`.
+
+Compiled code does the same in every pass, so it is watched once, and copied only if it overwrites.
+PyTorch's own record of that is wrong if `donated_buffer` was turned off late, or if the code came
+from the cache of a run that had it on.
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import Node
+from torch import Tensor, nn
 
 from ... import _torch_private as private
 from ..._warnings import warn
@@ -27,101 +29,129 @@ _DONATION = (
     "forward pass, and if it is set already, empty the compiler's cache (TORCHINDUCTOR_CACHE_DIR)"
 )
 
-# For each custom function seen so far, whether its backward overwrites its saved tensors.
+# For each compiled function that has been watched, whether it overwrites its saved tensors.
 _overwrites: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
-# Undecided ones that left them alone for gradients of 1, as a fused loss that scales them does.
-_harmless_at_one: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def protecting_saved_tensors(nodes: Sequence[Any], exempt: Collection[Node] = ()) -> Iterator[None]:
-    """`nodes` are those of custom functions. No later pass needs the ones in `exempt`."""
+def protecting_saved_tensors(
+    node: Any, is_needed_again: bool, retain_graph: bool
+) -> Iterator[None]:
+    """Around one pass, for the node of one custom or compiled function."""
+    function = private.function_of(node)
     with contextlib.ExitStack() as stack:
-        for node in nodes:
-            function = private.function_of(node)
-            if private.donates_buffers(function):
-                _mark_overwriting(function)
-                stack.enter_context(private.donation_check_off(function))
-            if _overwrites.get(function, True) and node not in exempt:
-                backup = _Backup(node)
-                type(node).saved_tensors, node._backup = property(_unpack_and_copy), backup
-                stack.callback(delattr, node, "_backup")
-                stack.enter_context(node.register_prehook(backup.begin))
-                stack.enter_context(node.register_hook(backup.restore))
+        if retain_graph and private.donates_buffers(function):
+            _note_overwriting(function)
+            stack.enter_context(private.donation_check_off(function))
+        if is_needed_again and _overwrites.get(function, True):
+            backup, own_class = _Backup(node), type(node)
+            node.__class__, node._backup = _copying_on_unpack(own_class), backup
+            stack.callback(setattr, node, "__class__", own_class)
+            stack.callback(delattr, node, "_backup")
+            stack.callback(backup.restore, (), ())  # in case the function raises
+            stack.enter_context(node.register_prehook(backup.begin))
+            stack.enter_context(node.register_hook(backup.restore))
         yield
 
 
-def _unpack_and_copy(node: Any) -> Any:
-    """Stands in for `ctx.saved_tensors`. Under a checkpoint or a hook, only unpacking shows what
-    memory a saved tensor is in, and a checkpoint allows that once per pass."""
-    tensors = super(type(node), node).saved_tensors
-    if backup := getattr(node, "_backup", None):
-        backup.copy(tensors)
-    return tensors
+@functools.lru_cache(maxsize=256)
+def _copying_on_unpack(node_class: Any) -> type:
+    """A subclass that one node takes for one pass. Under a checkpoint or a hook, only unpacking
+    shows what memory a saved tensor is in, and a checkpoint allows that once per pass."""
+
+    def saved_tensors(node: Any) -> Any:
+        tensors = node_class.saved_tensors.__get__(node)
+        node._backup.copy(tensors)
+        return tensors
+
+    return type(node_class.__name__, (node_class,), {"saved_tensors": property(saved_tensors)})
 
 
-def _mark_overwriting(function: type) -> None:
-    if not _overwrites.get(function) and private.is_compiled(function):
+def _note_overwriting(compiled_function: type) -> None:
+    if not _overwrites.get(compiled_function):
+        _overwrites[compiled_function] = True
         warn(_DONATION)
-    _overwrites[function] = True
-    _harmless_at_one.discard(function)
-
-
-def _mark_harmless(function: type, grad_outputs: Gradients) -> None:
-    """Scaling a tensor by 1, or adding 0 to it, leaves no trace. Compiled code does neither."""
-    if private.is_compiled(function) or not _holds_only(grad_outputs, 0, 1):
-        _overwrites[function] = False
-    elif _holds_only(grad_outputs, 1):
-        _harmless_at_one.add(function)
-
-
-def _holds_only(gradients: Gradients, *values: int) -> bool:
-    plain = filter(_is_plain, gradients)
-    return all(torch.stack([x == value for value in values]).any(0).all() for x in plain)
 
 
 class _Backup:
-    """Hooks that copy a node's saved tensors before it runs, and put them back afterwards."""
+    """Hooks that copy what a node has saved before it runs, and put it back afterwards."""
 
     def __init__(self, node: Any) -> None:
         self._node, self._function = node, private.function_of(node)
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the address of the storage
-        self._skips = False
+        self._is_compiled = private.is_compiled(self._function)
+        self._is_watched = self._is_compiled and self._function not in _overwrites
+        self._attributes: dict[str, object] | None = None
+        self._copies: list[_TensorCopy] = []
 
     def begin(self, grad_outputs: Gradients) -> None:
-        self._skips = self._function in _harmless_at_one and _holds_only(grad_outputs, 1)
-        self.copy(private.tensors_in(vars(self._node)))
+        self._attributes = dict(vars(self._node))
+        self.copy(private.tensors_in(self._attributes))
 
     def copy(self, tensors: Iterable[object]) -> None:
-        if (overwrites := _overwrites.get(self._function)) is False or self._skips:
-            return
-        for tensor in tensors:
-            if _is_plain(tensor) and (storage := tensor.untyped_storage()).nbytes():
-                raw = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-                if raw.data_ptr() not in self._copies:
-                    # A function that is only being watched must not cost the device any memory.
-                    copy = raw.clone() if overwrites else raw.to("cpu", copy=True)
-                    self._copies[raw.data_ptr()] = raw, copy
+        for tensor in filter(_has_plain_memory, tensors):
+            if not (self._is_compiled and isinstance(tensor, nn.Parameter)):
+                # A function that is only being watched must not cost the device any memory.
+                self._copies.append(_TensorCopy(tensor, on_host=self._is_watched))
 
     def restore(self, grad_inputs: Gradients, grad_outputs: Gradients) -> Gradients | None:
-        copies, self._copies = self._copies, {}
-        if not copies:
+        attributes, copies, self._attributes, self._copies = (
+            self._attributes,
+            self._copies,
+            None,
+            [],
+        )
+        if attributes is None:
             return None
-        if self._function not in _overwrites:
-            if all(torch.equal(raw.cpu(), copy) for raw, copy in copies.values()):
-                _mark_harmless(self._function, grad_outputs)
+        vars(self._node).clear()
+        vars(self._node).update(attributes)
+        if self._is_watched and grad_inputs:
+            if all(copy.is_unchanged() for copy in copies):
+                _overwrites.setdefault(self._function, False)
                 return None
-            _mark_overwriting(self._function)
+            _note_overwriting(self._function)
         # A result may have been written over a saved tensor.
+        addresses = {copy.storage.data_ptr() for copy in copies}
         grad_inputs = tuple(
-            x.clone() if _is_plain(x) and x.untyped_storage().data_ptr() in copies else x
+            x.clone() if _has_plain_memory(x) and x.untyped_storage().data_ptr() in addresses else x
             for x in grad_inputs
         )
-        for raw, copy in copies.values():
-            raw.copy_(copy)
+        for copy in reversed(copies):  # of two copies of one tensor, the earlier counts
+            copy.restore()
         return grad_inputs
 
 
-def _is_plain(value: object) -> TypeGuard[Tensor]:
-    """Parameters are left out, since no backward writes to them."""
-    return type(value) is Tensor and value.layout == torch.strided
+class _TensorCopy:
+    """The bytes from a tensor's first entry to its last, and where the tensor points."""
+
+    def __init__(self, tensor: Tensor, on_host: bool) -> None:
+        self.storage = tensor.untyped_storage()
+        self._tensor, self._data, self._storage_bytes = tensor, tensor.data, self.storage.nbytes()
+        sizes = zip(tensor.shape, tensor.stride(), strict=True)
+        entries = 1 + sum((size - 1) * stride for size, stride in sizes)
+        start, length = tensor.storage_offset() * tensor.itemsize, entries * tensor.itemsize
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self._bytes.set_(self.storage, start, (length,), (1,))
+        self._saved = self._bytes.to("cpu", copy=True) if on_host else self._bytes.clone()
+        self._restore_version = private.version_restorer(tensor)
+
+    def is_unchanged(self) -> bool:
+        return torch.equal(self._bytes.to(self._saved.device), self._saved)
+
+    def restore(self) -> None:
+        # Some functions free a saved tensor early, through its storage or its `.data`.
+        if self.storage.nbytes() < self._storage_bytes:
+            self.storage.resize_(self._storage_bytes)
+        if not self._tensor.is_set_to(self._data):
+            self._tensor.data = self._data
+        self._bytes.copy_(self._saved)
+        self._restore_version()
+
+
+def _has_plain_memory(value: object) -> TypeGuard[Tensor]:
+    return (
+        (type(value) is Tensor or type(value) is nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_meta or value.is_inference())
+        and value.numel() > 0
+        and value.untyped_storage().nbytes() > 0
+    )

@@ -2,14 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..._torch_private import tensors_in
+from ..._torch_private import current_pass, tensors_in
 from .topology import is_leaf_node, walk
+
+NEEDS_MODEL = (
+    "a custom function, such as a reentrant checkpoint, hides parameters from the graph: pass "
+    "model= to the balancer, or set use_reentrant=False"
+)
 
 
 @contextlib.contextmanager
@@ -28,6 +34,24 @@ def refusing_unknown_parameters(
     finally:
         for node, function in originals.items():
             node.run_function = function
+
+
+@contextlib.contextmanager
+def refusing_unknown_modules(known: Collection[Tensor]) -> Iterator[None]:
+    """As above, for any function that calls a module in its backward, and then runs a pass."""
+    with contextlib.ExitStack() as stack:
+
+        def guard_parameters(module: torch.nn.Module, args: object) -> None:
+            for param in module.parameters(recurse=False) if current_pass() >= 0 else ():
+                if param.requires_grad and param not in known:
+                    stack.enter_context(param.register_hook(_refuse))
+
+        stack.enter_context(register_module_forward_pre_hook(guard_parameters))
+        yield
+
+
+def _refuse(_: Tensor) -> NoReturn:
+    raise ValueError(NEEDS_MODEL)
 
 
 def _checked(function: Callable[..., Any], known: Collection[Tensor]) -> Callable[..., Any]:

@@ -11,8 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from ..._torch_private import STARTS_FROM_EDGES, base_of, has_gradient_hooks, output_shape, saved
-from .separable import signed
+from ..._torch_private import (
+    STARTS_FROM_EDGES,
+    base_of,
+    has_gradient_hooks,
+    has_node_hooks,
+    output_shape,
+    saved,
+)
+from .separable import is_builtin, operation, signed
 
 #: The tasks that a pass starts from, and the `grad_output` of each one's loss.
 Seeds = Mapping[int, Tensor | float]
@@ -39,24 +46,34 @@ class Roots:
         self._outputs: dict[int, Tensor | GradientEdge] = dict(losses)
         self._entries: dict[int, tuple[GradientEdge, int]] = {}  # a loss's vector and its index
         self._stacked: dict[Node, Any] = {}  # the inputs of each `torch.stack`
+        self._hooked: dict[Node, bool] = {}
+        #: The tasks whose entry of a stacked vector does not require grad.
+        self.constants: set[int] = set()
         for task, loss in losses.items():
             if type(loss.grad_fn).__name__ in _INDEXING and STARTS_FROM_EDGES:
                 self._look_behind_indexing(task, loss)
 
     def _look_behind_indexing(self, task: int, loss: Tensor) -> None:
-        if loss.ndim or is_watched(loss):
-            return
         node: Any = loss.grad_fn
+        if loss.ndim or is_watched(loss) or not is_builtin(node) or self._has_hooks(node):
+            return
         vector, index = GradientEdge(*node.next_functions[0]), loss.output_nr
         if type(node).__name__ == "SelectBackward0":
             index = signed(saved(node, "index")) % output_shape(vector)[0]
-        if type(vector.node).__name__ == "StackBackward0" and not is_watched(base_of(loss)):
+        if operation(vector.node) == "Stack":
             if vector.node not in self._stacked:
                 self._stacked[vector.node] = vector.node.next_functions
-            if (edge := self._stacked[vector.node][index])[0] is not None:
+            if (edge := self._stacked[vector.node][index])[0] is None:
+                self.constants.add(task)
+            elif not (is_watched(base_of(loss)) or self._has_hooks(vector.node)):
                 self._outputs[task] = GradientEdge(*edge)
                 return
         self._entries[task] = vector, index
+
+    def _has_hooks(self, node: Node) -> bool:
+        if node not in self._hooked:
+            self._hooked[node] = has_node_hooks(node)
+        return self._hooked[node]
 
     def node(self, task: int) -> Node:
         output = self._outputs[task]
@@ -79,7 +96,8 @@ class Roots:
     def seeds(self, tasks: Collection[int], vector: Tensor) -> Seeds:
         """The entries of a p-vector, in a number of kernel launches that does not grow with p."""
         types = {task: (self._losses[task].device, self._losses[task].dtype) for task in tasks}
-        entries = {key: vector.to(*key).unbind() for key in dict.fromkeys(types.values())}
+        # Copies, since a custom function may overwrite its `grad_output`.
+        entries = {key: vector.to(*key, copy=True).unbind() for key in set(types.values())}
         return {task: entries[key][task] for task, key in types.items()}
 
     def start(self, seeds: Seeds) -> Start:

@@ -30,10 +30,14 @@ class Separation(NamedTuple):
     stride: int  # of the layer's output
 
 
+def is_builtin(node: Node | None) -> bool:
+    """A custom function may have the name of one of PyTorch's own."""
+    return type(node).__module__ == "builtins"
+
+
 def operation(node: Node | None) -> str | None:
-    """As in "Mean", for PyTorch's own nodes. A custom function may have any name."""
-    name = type(node).__name__
-    return name.rpartition("Backward")[0] if type(node).__module__ == "builtins" else None
+    """As in "Mean", for PyTorch's own nodes."""
+    return type(node).__name__.rpartition("Backward")[0] if is_builtin(node) else None
 
 
 def find_layer(vector: GradientEdge) -> Separation | None:

@@ -18,6 +18,8 @@ class Topology:
         self.leaves: dict[Tensor, Node] = {}
         #: The nodes of custom and compiled functions.
         self.functions: list[Any] = []
+        #: The nodes of C++ extensions' functions.
+        self.cpp_functions: list[Node] = []
         #: For each task, the nodes that no later task needs. Leaves' nodes are left out.
         self.nodes_by_task: dict[int, list[Node]] = {}
         self._last_task: dict[Node, int] = {}
@@ -44,6 +46,8 @@ class Topology:
                 pending += edges
                 if isinstance(node, BackwardCFunction):
                     self.functions.append(node)
+                elif type(node).__name__ == "CppFunction":
+                    self.cpp_functions.append(node)
             elif (leaf := node.variable).requires_grad:
                 self.leaves[leaf] = node
         return nodes
@@ -63,6 +67,19 @@ class Topology:
         return {
             leaf: self._last_task[end] for leaf, end in self.leaves.items() if end not in shared
         }
+
+    def reaches(self, root: Node, targets: set[Node]) -> bool:
+        """If so, `root` is added to `targets`, which shortens the next search."""
+        pending: list[Any] = [(root, 0)]
+        seen = set()
+        while pending:
+            if (node := pending.pop()[0]) in targets:
+                targets.add(root)
+                return True
+            if node not in seen:
+                seen.add(node)
+                pending += self._edges.get(node, ())
+        return False
 
     def nodes_above(self, leaves: Iterable[Tensor]) -> set[Node]:
         """The nodes that a pass to `leaves` runs."""

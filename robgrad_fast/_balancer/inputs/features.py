@@ -1,6 +1,6 @@
-"""The user's `features`, checked."""
+"""The activations that the user names, as `features` or in `retain`, checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ Features = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
 def check_features(features: object, device: torch.device) -> list[Tensor]:
     """The distinct tensors that require grad."""
-    named = _by_name(features)
+    named = _by_name("features", features)
     for name, feature in named.items():
         if check_floating(name, feature, any_layout=True).device != device:
             raise ValueError(f"{name} is on device {feature.device}, but params are on {device}")
@@ -22,13 +22,30 @@ def check_features(features: object, device: torch.device) -> list[Tensor]:
     return distinct
 
 
-def _by_name(features: object) -> dict[str, Tensor]:
-    if isinstance(features, Tensor):
-        return {"features": features}
-    if isinstance(features, Mapping):
-        return {f"features[{key!r}]": feature for key, feature in features.items()}
-    if isinstance(features, Sequence) and not isinstance(features, str):
-        return {f"features[{index}]": feature for index, feature in enumerate(features)}
+def check_retained(retain: object, others: Iterable[Tensor | None]) -> list[Tensor]:
+    """The distinct activations that are to end with a `.grad`: those in `retain`, and those of
+    `others` on which the user has called `retain_grad`."""
+    retained = [tensor for tensor in others if tensor is not None and tensor.retains_grad]
+    for name, tensor in _by_name("retain", retain).items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if not tensor.requires_grad:
+            raise ValueError(f"{name} does not require grad: is it detached?")
+        if not tensor.is_leaf:
+            tensor.retain_grad()
+            retained.append(tensor)
+    return list(dict.fromkeys(retained))
+
+
+def _by_name(argument: str, tensors: object) -> dict[str, Tensor]:
+    if isinstance(tensors, (tuple, list)):
+        return {f"{argument}[{index}]": tensor for index, tensor in enumerate(tensors)}
+    if isinstance(tensors, Tensor):
+        return {argument: tensors}
+    if isinstance(tensors, Mapping):
+        return {f"{argument}[{key!r}]": tensor for key, tensor in tensors.items()}
+    if isinstance(tensors, Sequence) and not isinstance(tensors, str):
+        return _by_name(argument, list(tensors))
     raise TypeError(
-        f"features must be a tensor, or a list or dict of them, got {type(features).__name__}"
+        f"{argument} must be a tensor, or a list or dict of them, got {type(tensors).__name__}"
     )

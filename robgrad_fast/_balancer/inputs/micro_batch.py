@@ -47,6 +47,7 @@ class MicroBatch(NamedTuple):
     loss_scale: LossScale
     retain_graph: bool
     features: list[Tensor] | None  # empty on a rank that has no losses
+    retained: list[Tensor]  # activations that end with the weighted gradient in `.grad`
     totals: RunningTotals  # with this micro-batch included
     #: The tasks that this rank must differentiate, and the share of the step that each loss is.
     shares: dict[int, float]
@@ -57,6 +58,10 @@ class MicroBatch(NamedTuple):
     has_final_shares: bool
     last: bool  # on every rank
     has_earlier_grads: bool  # on any rank
+    has_untrusted_functions: bool  # on any rank
+    #: Whether every gradient must come from one pass of the weighted sum, after any others.
+    ends_with_weighted_pass: bool
+    in_lockstep: bool  # whether all ranks must make the same backward passes
 
     def task_seeds(self) -> Seeds:
         """The `grad_output` of each task's own pass."""

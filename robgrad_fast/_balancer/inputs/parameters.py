@@ -1,5 +1,6 @@
 """The parameters, model and process group that a balancer was given."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..parallel.placement import Placement
 
 
 class Parameters:
+    falls_back_on_model = False  # whether its parameters are compared while `params` are all frozen
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -42,21 +45,31 @@ class Parameters:
         # After a forward pass, an FSDP2 model lists gathered copies in place of some of these.
         self._first_seen = list(model.parameters())
 
-    def placement(self) -> Placement:
+    def ranks(self) -> Ranks:
+        """It works whatever is wrong with the parameters, so that the others can be told."""
+        first = next((param for param in self._params if param.requires_grad), self._params[0])
+        mesh = getattr(first, "device_mesh", None)
+        # With CPU offloading the shards are not where the collectives run.
+        device = first.device if mesh is None else torch.device(mesh.device_type)
+        ranks = Ranks(self._process_group(), device)
+        if self._model is None and (ranks.size > 1 or mesh is not None):
+            raise ValueError(
+                "across ranks the balancer needs model=, to find every parameter in the same "
+                "order: pass the model, or distributed=False to balance this rank alone"
+            )
+        return ranks
+
+    def placement(self, ranks: Ranks) -> Placement:
         """Worked out at each call, since parameters can be moved, frozen and thawed."""
         params, model = _trainable(self._params), self._model
-        ranks = Ranks(self._process_group(), _device_of(params))
-        sharded = hasattr(params[0], "device_mesh") or (
-            model is not None and has_fsdp2_module(model.modules())
-        )
+        if not params and model is not None and self.falls_back_on_model:
+            params = _trainable(model.parameters())
+        _check_one_device(params)
         if model is None:
-            if ranks.size > 1 or sharded:
-                raise ValueError(
-                    "across ranks the balancer needs model=, to find every parameter in the same "
-                    "order: pass the model, or distributed=False to balance this rank alone"
-                )
             return Placement(params, [], None, ranks)
-        model_params = _trainable(self._first_seen if sharded else model.parameters())
+        sharded = hasattr(params[0], "device_mesh") or has_fsdp2_module(model.modules())
+        all_params = self._first_seen if sharded else list(model.parameters())
+        model_params = _trainable(all_params)
         if not sharded and ranks.size == 1:
             return Placement(params, model_params, model, ranks)
         if foreign := set(params).difference(model_params):
@@ -64,7 +77,9 @@ class Parameters:
                 f"params has a tensor of shape {tuple(foreign.pop().shape)} that is not a "
                 "parameter of model: take params from the model once it is wrapped or sharded"
             )
-        return (_sharded if sharded else Replicated)(params, model_params, model, ranks)
+        placement = (_sharded if sharded else Replicated)(params, model_params, model, ranks)
+        placement.frozen_checksum = zlib.crc32(bytes(param.requires_grad for param in all_params))
+        return placement
 
     def _process_group(self) -> "dist.ProcessGroup | None":
         if self._distributed and dist.is_available() and dist.is_initialized():
@@ -82,9 +97,6 @@ def _sharded(
         )
     from ..parallel.fsdp import Sharded  # importing FSDP takes a second
 
-    if mesh := getattr(params[0], "device_mesh", None):
-        # With CPU offloading the shards are not where the collectives run.
-        ranks = Ranks(ranks.group, torch.device(mesh.device_type))
     return Sharded(params, model_params, model, ranks)
 
 
@@ -124,10 +136,9 @@ def _checked_params(params: Iterable[Tensor]) -> list[Tensor]:
     return list(distinct)
 
 
-def _device_of(params: list[Tensor]) -> torch.device:
+def _check_one_device(params: list[Tensor]) -> None:
     devices = {param.device for param in params}
     if not devices:
         raise ValueError("params are all frozen: at least one must require grad")
     if len(devices) > 1:
         raise ValueError(f"params must be on one device, got {sorted(map(str, devices))}")
-    return devices.pop()

@@ -10,15 +10,18 @@ from torch.amp.grad_scaler import GradScaler
 
 from ..._arguments import CPU, float64_device
 from ..._types import TaskNames
+from ..._warnings import warn
 from ..autograd.graph import Graph, unreached_params
 from ..options import Options
-from ..parallel.agreement import agree_on_tasks
+from ..parallel.agreement import agree_on_tasks, refuse_to_agree
 from ..parallel.placement import Placement
 from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, report_refusal
 from ..scaling import LossScale
-from .features import Features, check_features
+from .features import Features, check_features, check_retained
 from .losses import Counts, Losses, check_task_names, order_counts, order_losses
 from .micro_batch import MicroBatch, RunningTotals, multiply
+from .no_gradient import tasks_without_gradient
+from .parameters import Parameters
 
 
 class Call(NamedTuple):
@@ -28,18 +31,26 @@ class Call(NamedTuple):
     counts: Counts | None = None
     features: Features | None = None
     retain_graph: bool = False
+    retain: Features = ()
     last: bool = True  # False for `accumulate`
 
 
 class LocalInput(NamedTuple):
     """This rank's part of a micro-batch, checked and in the order of the tasks."""
 
+    tasks: TaskNames
+    placement: Placement
     losses: list[Tensor | None]
     amounts: list[float]  # the counts, or else 1 for a task that is present
     graph: Graph
     features: list[Tensor] | None
+    retained: list[Tensor]
     last: bool
     earlier_micro_batches: int
+
+    @property
+    def is_only_micro_batch(self) -> bool:
+        return self.last and not self.earlier_micro_batches
 
 
 class Earlier(Protocol):
@@ -47,6 +58,7 @@ class Earlier(Protocol):
 
     micro_batches: int
     totals: RunningTotals | None
+    is_damaged: bool
 
 
 class Steps(Protocol):
@@ -69,9 +81,21 @@ class Reader:
         self.scaler = scaler
         self._options, self._steps = options, steps
         self._agreed_ranks = 0  # how many have agreed on the tasks
+        self._warned_tasks: set[int] = set()
 
     def fix_tasks(self, batch: MicroBatch) -> None:
         self.tasks, self._agreed_ranks = batch.tasks, batch.placement.ranks.size
+
+    def locate(self, parameters: Parameters) -> Placement:
+        ranks = parameters.ranks()
+        try:
+            return parameters.placement(ranks)
+        except Exception:
+            if self.tasks is None or self._agreed_ranks != ranks.size:
+                refuse_to_agree(ranks)
+            else:
+                report_refusal(len(self.tasks), ranks)
+            raise
 
     def read(self, call: Call, placement: Placement, earlier: Earlier | None) -> MicroBatch:
         tasks, ranks, before = self.tasks, placement.ranks, earlier.totals if earlier else None
@@ -79,8 +103,9 @@ class Reader:
             set_up = {**self._steps.set_up(), "heads": self._options.weigh_heads}
             tasks = agree_on_tasks(call.losses, tasks, set_up, placement)
         try:
-            local = _check_input(call, tasks, placement, earlier.micro_batches if earlier else 0)
+            local = self._check_input(call, tasks, placement, earlier)
             self._steps.check(local)
+            self._warn_of_tasks_without_gradient(local)
         except Exception:
             report_refusal(len(tasks), ranks)
             raise
@@ -93,7 +118,8 @@ class Reader:
             raise ValueError("losses has no task that is present")
 
         # In lockstep, a rank differentiates even a task of which it has no example.
-        amounts = summary.amounts if summary.lockstep_cause(placement) else local.amounts
+        flags, in_lockstep = summary.flags, bool(summary.lockstep_cause(placement))
+        amounts = summary.amounts if in_lockstep else local.amounts
         shares = {task: 1.0 for task in local.graph.losses if amounts[task]}
         if totals.counts:
             shares = {t: ranks.size * local.amounts[t] / totals.counts[t] for t in shares}
@@ -104,14 +130,58 @@ class Reader:
             graph=local.graph,
             loss_scale=LossScale.of(self.scaler, placement.device),
             retain_graph=call.retain_graph,
-            features=(local.features or []) if summary.flags.has_features else None,
+            features=(local.features or []) if flags.has_features else None,
+            retained=local.retained,
             totals=totals,
             shares=shares,
             earlier_shares=_earlier_shares(before, totals),
             has_final_shares=not totals.counts and summary.all_ranks_have_had_its_tasks(ranks),
-            last=not summary.flags.unfinished,
-            has_earlier_grads=bool(summary.flags.has_earlier_grads),
+            last=not flags.unfinished,
+            has_earlier_grads=bool(flags.has_earlier_grads),
+            has_untrusted_functions=bool(flags.has_untrusted_functions),
+            ends_with_weighted_pass=bool(flags.has_untrusted_functions or flags.retains)
+            and not (flags.unfinished or before),
+            in_lockstep=in_lockstep,
         )
+
+    def _check_input(
+        self, call: Call, tasks: TaskNames, placement: Placement, earlier: Earlier | None
+    ) -> LocalInput:
+        if earlier and earlier.is_damaged:
+            raise RuntimeError(
+                "an earlier call failed, and this step's micro-batches are no longer whole: call "
+                "balancer.discard(), and start the step again"
+            )
+        losses = order_losses(call.losses, tasks)
+        if call.counts is None:
+            amounts = [0.0 if loss is None else 1.0 for loss in losses]
+        else:
+            amounts = order_counts(call.counts, losses, tasks)
+        features = (
+            None if call.features is None else check_features(call.features, placement.device)
+        )
+        watched = [*losses, *(features or ())] if call.last else []
+        if call.last and isinstance(call.losses, Tensor):
+            watched.append(call.losses)
+        retained = check_retained(call.retain, watched)
+        graph = placement.graph(losses, self._options.trusted_functions)
+        if not graph.losses and any(amounts):
+            raise ValueError("losses has no entry that requires grad")
+        count = earlier.micro_batches if earlier else 0
+        local = LocalInput(
+            tasks, placement, losses, amounts, graph, features, retained, call.last, count
+        )
+        is_whole_step = local.is_only_micro_batch and placement.ranks.size == 1
+        if is_whole_step and graph.losses and not graph.params:
+            raise unreached_params()
+        return local
+
+    def _warn_of_tasks_without_gradient(self, local: LocalInput) -> None:
+        warned, compares = self._warned_tasks, self._steps.needs_gram()
+        present = [task for task, n in enumerate(local.amounts) if n and task not in warned]
+        for task, cause in tasks_without_gradient(present, local.graph, local.features, compares):
+            warn(f"task {local.tasks[task]!r} {cause}")
+            warned.add(task)
 
     def _summary(
         self, call: Call, local: LocalInput, placement: Placement, before: RunningTotals | None
@@ -125,7 +195,10 @@ class Reader:
             has_earlier_grads=call.last and placement.has_earlier_grads(),
             has_counts=call.counts is not None,
             lacks_counts=call.counts is None and has_losses,
-            communicates=local.graph.communicates,
+            communicates=local.graph.functions.communicates,
+            has_untrusted_functions=bool(local.graph.functions.untrusted),
+            retains=bool(local.retained),
+            frozen_checksum=placement.frozen_checksum,
         )
         had = before.on_this_rank if before else [False] * len(local.amounts)
         return Summary(
@@ -135,22 +208,6 @@ class Reader:
             rank_counts=[old or new > 0 for old, new in zip(had, local.amounts, strict=True)],
             differentiable=[task in local.graph.losses for task in range(len(had))],
         )
-
-
-def _check_input(call: Call, tasks: TaskNames, placement: Placement, earlier: int) -> LocalInput:
-    losses = order_losses(call.losses, tasks)
-    if call.counts is None:
-        amounts = [0.0 if loss is None else 1.0 for loss in losses]
-    else:
-        amounts = order_counts(call.counts, losses, tasks)
-    graph = placement.graph(losses)
-    if not graph.losses and any(amounts):
-        raise ValueError("losses has no entry that requires grad")
-    is_whole_step = call.last and not earlier and placement.ranks.size == 1
-    if is_whole_step and graph.losses and not graph.params:
-        raise unreached_params()
-    features = None if call.features is None else check_features(call.features, placement.device)
-    return LocalInput(losses, amounts, graph, features, call.last, earlier)
 
 
 def _loss_sums(losses: list[Tensor | None], amounts: list[float], device: torch.device) -> Tensor:

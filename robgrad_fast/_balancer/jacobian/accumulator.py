@@ -5,9 +5,7 @@ from torch import Tensor
 from ..autograd.rows import Row, add_row, make_exclusive
 from ..inputs.micro_batch import MicroBatch, RunningTotals
 from ..options import Options
-from .loop import LoopRows
-from .row_source import RowSource
-from .vmap import VmapRows
+from .sources import RowSources
 from .weighted_sum import weighted_pass
 
 
@@ -18,15 +16,19 @@ class Accumulator:
         rows: One for each task. If the micro-batches are kept apart, that many for each.
         weighted_sum: Of the micro-batches that left no rows.
         summed_weights: The weights in `weighted_sum`, or None if every micro-batch left rows.
+        is_damaged: Whether a call has failed after it began to change the above.
     """
 
-    def __init__(self, options: Options, keeps_micro_batches_apart: bool) -> None:
+    def __init__(
+        self, options: Options, sources: RowSources, keeps_micro_batches_apart: bool
+    ) -> None:
+        self.is_damaged = False
         self.micro_batches = 0
         self.totals: RunningTotals | None = None
         self.rows: list[Row] = []
         self.weighted_sum: Row = {}
         self.summed_weights: Tensor | None = None
-        self._options, self._apart = options, keeps_micro_batches_apart
+        self._options, self._sources, self._apart = options, sources, keeps_micro_batches_apart
 
     def add(self, batch: MicroBatch, weights: Tensor | None) -> None:
         """Takes a micro-batch that is not the last. `weights` are the step's, if they are known."""
@@ -44,11 +46,11 @@ class Accumulator:
         if self._apart or not self.rows:
             self.rows += [{} for _ in range(tasks)]
         # Ranks whose backward passes communicate might not defer the same leaves.
-        in_lockstep = batch.placement.lockstep_cause or batch.graph.communicates
-        may_defer = is_whole_step and len(batch.shares) > 1 and not in_lockstep
+        may_defer = is_whole_step and len(batch.shares) > 1 and not batch.in_lockstep
         may_defer &= not self._options.error_if_nonfinite  # only its own row can name a task
-        source: RowSource = VmapRows() if self._options.batched else LoopRows()
-        rows, deferred = source.rows(batch, may_defer)
+        if batch.has_untrusted_functions:
+            self._sources.warn_of_injected_gradients(batch)
+        rows, deferred = self._sources.choose(batch).rows(batch, may_defer)
         for task, row in rows:
             if is_whole_step:
                 self.rows[task] = row
@@ -56,6 +58,20 @@ class Accumulator:
                 make_exclusive(row)
                 add_row(self.rows[task - tasks], row)  # among the last p rows
         return deferred
+
+    def add_compared_rows(self, batch: MicroBatch) -> None:
+        """For a step of one micro-batch that ends with a weighted pass. It keeps the graph."""
+        self.rows = [{} for _ in batch.tasks]
+        for task, row in self._sources.choose(batch).compared_rows(batch):
+            self.rows[task] = row
+
+    def rescale(self, factor: float) -> None:
+        """As if the losses so far, which have no counts, had been multiplied by `factor`."""
+        for row in (*self.rows, self.weighted_sum):
+            for gradient in row.values():
+                gradient.mul_(factor)
+        if self.totals:
+            self.totals = self.totals._replace(loss_sums=self.totals.loss_sums * factor)
 
     def make_room_for(self, batch: MicroBatch) -> None:
         """Cuts the rows so far to their share of the running mean that includes `batch`."""

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
 from ..._backends import Backend
-from ..._torch_private import output_shape, output_type, saved
+from ..._torch_private import has_node_hooks, has_output_hooks, output_shape, output_type, saved
 from ..._transfer import upload
 from ..autograd.graph import Graph
 from ..autograd.roots import LossVector, Seeds, Start, is_watched
@@ -41,7 +41,7 @@ class LinearHead:
         if vector is None or (separation := find_layer(vector.edge)) is None:
             return None
         head = LinearHead(vector, separation)
-        return head if head._is_plain() else None
+        return head if head._is_plain() and not _has_hooks(separation) else None
 
     def _is_plain(self) -> bool:
         """Whether the layer is `inputs @ weight + bias` for real leaves `weight` and `bias`."""
@@ -103,6 +103,12 @@ class LinearHead:
         gram = backend.gram(self._grad_outputs[:, 0]) * backend.gram(self._weight[:, 0])
         places = [self._vector.entries.get(task, len(gram)) for task in range(tasks)]
         return _rows_of(_rows_of(functional.pad(gram, (0, 1, 0, 1)), places).T, places).contiguous()
+
+
+def _has_hooks(separation: Separation) -> bool:
+    """A hook between the losses and the layer might mix the tasks' outputs."""
+    nodes = [*separation.nodes, separation.layer]
+    return any(has_node_hooks(node) or has_output_hooks(GradientEdge(node, 0)) for node in nodes)
 
 
 def _casts(node: Any) -> Iterator[Any]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..._torch_private import function_of, is_compiled
 from ..autograd.graph import Graph
 from ..autograd.rows import Row
 from ..inputs.micro_batch import MicroBatch
@@ -24,6 +23,13 @@ class LoopRows(RowSource):
             if not graph.found_hidden_gradients:
                 return TaskRows(rows, deferred)
         return TaskRows(_passes(batch, sole_tasks, set(), batch.retain_graph), [])
+
+    def compared_rows(self, batch: MicroBatch) -> Iterator[tuple[int, Row]]:
+        graph = batch.graph
+        leaves = graph.params + graph.heads if graph.may_hide_params() else graph.params
+        for task, seed in batch.task_seeds().items():
+            row = graph.run_pass({task: seed}, leaves, retain_graph=True)
+            yield task, {param: row[param] for param in graph.params if param in row}
 
 
 def _passes(
@@ -54,16 +60,9 @@ def _shared_heads(graph: Graph, sole_tasks: dict[Tensor, int]) -> list[Tensor]:
     shared = [leaf for leaf in graph.heads if leaf in topology.leaves and leaf not in sole_tasks]
     if not (shared and graph.opaque):
         return shared
-    if graph.reentrant or _may_hide_a_compared_parameter(graph):
+    if graph.may_hide_params():
         return []
     # A custom or compiled function works out the gradients of all its inputs whenever it runs.
     run_anyway = topology.nodes_above([*graph.params, *sole_tasks]).intersection(topology.functions)
     free_of_charge = {child for node in run_anyway for child, _ in node.next_functions}
     return [leaf for leaf in shared if topology.leaves[leaf] not in free_of_charge]
-
-
-def _may_hide_a_compared_parameter(graph: Graph) -> bool:
-    """Without the model, a hidden gradient is an error in any case."""
-    all_shown = all(param in graph.topology.leaves for param in graph.params)
-    all_compiled = all(is_compiled(function_of(node)) for node in graph.topology.functions)
-    return graph.knows_model and not all_shown and not all_compiled

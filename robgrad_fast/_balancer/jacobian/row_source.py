@@ -23,3 +23,7 @@ class RowSource(ABC):
     @abstractmethod
     def rows(self, batch: MicroBatch, may_defer: bool) -> TaskRows:
         """Frees the graph, unless it defers a leaf or `batch.retain_graph` is set."""
+
+    @abstractmethod
+    def compared_rows(self, batch: MicroBatch) -> Iterable[tuple[int, Row]]:
+        """The rows for the compared parameters alone. It keeps the graph."""

@@ -4,9 +4,13 @@ It wins where a pass is too small to keep the hardware busy. It is never chosen 
 would be handed a batched gradient, and the graph does not show whether there are hooks.
 """
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
+from ..._torch_private import output_type
 from ..._warnings import warn
 from ..autograd.graph import Graph
 from ..autograd.roots import Seeds
@@ -15,34 +19,76 @@ from ..inputs.micro_batch import MicroBatch
 from .loop import LoopRows
 from .row_source import RowSource, TaskRows
 
+# Under `vmap` these give wrong gradients, and no error.
+_WRONG_UNDER_VMAP = {"CdistBackward0"}
+
 
 class VmapRows(RowSource):
     """It defers all heads, since even a task's own would get p gradients."""
 
+    def __init__(self) -> None:
+        #: For each set of operations seen so far, whether `vmap` agreed with a plain pass.
+        self._agreed: dict[frozenset[str], bool | None] = {}
+
     def rows(self, batch: MicroBatch, may_defer: bool) -> TaskRows:
-        graph, seeds = batch.graph, batch.task_seeds()
+        graph = batch.graph
         deferred = graph.heads if may_defer else []
-        leaves = graph.params if may_defer else graph.params + graph.heads
-        rows = _try_batched_pass(graph, seeds, leaves) if len(seeds) > 1 and leaves else None
+        rows = self._try_rows(batch, graph.params if may_defer else graph.params + graph.heads)
         if rows is None:
             return LoopRows().rows(batch, may_defer)
         if not (deferred or batch.retain_graph):
             graph.free(graph.losses)
         return TaskRows(rows.items(), deferred)
 
+    def compared_rows(self, batch: MicroBatch) -> Iterable[tuple[int, Row]]:
+        rows = self._try_rows(batch, batch.graph.params)
+        return LoopRows().compared_rows(batch) if rows is None else rows.items()
 
-def _try_batched_pass(graph: Graph, seeds: Seeds, leaves: list[Tensor]) -> dict[int, Row] | None:
-    """Each task's row, or None after a warning. It keeps the graph."""
-    cause = "the graph has a custom function, a compiled part or a reentrant checkpoint"
-    try:
-        if not graph.opaque:
-            return _batched_pass(graph, seeds, leaves)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except RuntimeError as error:  # whatever else is wrong, the loop will raise it again
-        cause = f"vmap failed ({str(error).strip().splitlines()[0].partition('. ')[0]})"
-    warn(f"batched=True falls back to one pass per task, because {cause}")
-    return None
+    def _try_rows(self, batch: MicroBatch, leaves: list[Tensor]) -> dict[int, Row] | None:
+        """Each task's row, or None to leave them to the loop. It keeps the graph."""
+        graph, seeds = batch.graph, batch.task_seeds()
+        if len(seeds) < 2 or not leaves or batch.retained:  # `.grad` cannot hold a batched tensor
+            return None
+        cause = "the graph has a custom function, a compiled part or a reentrant checkpoint"
+        try:
+            if not (graph.opaque or graph.functions.untrusted):
+                if (rows := self._checked_rows(graph, seeds, leaves)) is not None:
+                    return rows
+                cause = "vmap gives wrong gradients for an operation or a hook in this graph"
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # whatever else is wrong, the loop will raise it again
+            cause = f"vmap failed ({str(error).strip().splitlines()[0].partition('. ')[0]})"
+        warn(f"batched=True falls back to one pass per task, because {cause}")
+        return None
+
+    def _checked_rows(
+        self, graph: Graph, seeds: Seeds, leaves: list[Tensor]
+    ) -> dict[int, Row] | None:
+        operations = frozenset(kind.__name__ for kind in set(map(type, graph.topology.nodes())))
+        if operations & _WRONG_UNDER_VMAP or self._agreed.get(operations) is False:
+            return None
+        rows = _batched_pass(graph, seeds, leaves)
+        if self._agreed.get(operations) is None:
+            self._agreed[operations] = _agrees_with_a_plain_pass(graph, seeds, leaves, rows)
+        return None if self._agreed[operations] is False else rows
+
+
+def _agrees_with_a_plain_pass(
+    graph: Graph, seeds: Seeds, leaves: list[Tensor], rows: dict[int, Row]
+) -> bool | None:
+    """None if a gradient is not finite, which proves nothing. It waits for the device."""
+    weights = {task: 1 / (1 + place) for place, task in enumerate(seeds)}  # equal ones hide a swap
+    plain = graph.run_pass({task: weights[task] * seeds[task] for task in seeds}, leaves, True)
+    dtypes = {output_type(node)[0] for node in graph.topology.nodes()}
+    rounding = max((torch.finfo(x).eps for x in dtypes if x.is_floating_point), default=0.0)
+    error = size = 0.0
+    for leaf, expected in plain.items():
+        terms = [weights[task] * row[leaf] for task, row in rows.items() if leaf in row]
+        error += float((sum(terms, -expected.to_dense())).abs().float().sum())
+        size += sum(float(term.abs().float().sum()) for term in terms)
+    # Generous, since TF32 may stand in for float32: a wrong rule is off by far more.
+    return error <= max(8 * rounding, 1e-2) * size if math.isfinite(error + size) else None
 
 
 def _batched_pass(graph: Graph, seeds: Seeds, leaves: list[Tensor]) -> dict[int, Row]:

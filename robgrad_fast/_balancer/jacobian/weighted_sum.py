@@ -1,6 +1,7 @@
 """Jᵀw on one rank: from one backward pass, or from rows that are in hand. Every result is
 exclusive, and none is averaged over the ranks yet."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from ..._arguments import float64_device
 from ..._backends import Backend, select
+from ..autograd.context import grads_set_aside
+from ..autograd.roots import Seeds
 from ..autograd.rows import Row, make_exclusive
 from ..inputs.micro_batch import MicroBatch
 from .columns import columns_by_device
@@ -23,14 +26,15 @@ def head_weights(weights: Tensor, weigh_heads: bool) -> Tensor:
 def weighted_pass(batch: MicroBatch, weights: Tensor, weigh_heads: bool) -> Row:
     """To every leaf. It frees the graph, unless `batch.retain_graph` is set."""
     graph, seeds = batch.graph, batch.weighted_seeds(weights)
+    weighted = [*graph.params, *graph.functions.placeholders]
     if weigh_heads or not graph.heads:
-        row = graph.gradients(seeds, graph.params + graph.heads, batch.retain_graph)
+        row = _pass_with_retained(batch, seeds, weighted + graph.heads, batch.retain_graph)
         not_freed = [task for task in graph.losses if task not in seeds]
     else:
         # This pass ends at the heads, so the trunk is still traversed once.
         head_seeds = batch.weighted_seeds(head_weights(weights, weigh_heads))
         row = graph.gradients(head_seeds, graph.heads, retain_graph=True)
-        row |= graph.gradients(seeds, graph.params, batch.retain_graph)
+        row |= _pass_with_retained(batch, seeds, weighted, batch.retain_graph)
         not_freed = list(graph.losses)
     if not batch.retain_graph:
         graph.free(not_freed)
@@ -51,6 +55,24 @@ def deferred_pass(batch: MicroBatch, weights: Tensor, heads: list[Tensor]) -> Ro
         graph.free_rest(batch.shares, heads)
     make_exclusive(row)
     return row
+
+
+def retained_pass(batch: MicroBatch, weights: Tensor) -> Row:
+    """To `batch.retained`, after per-task passes that kept the graph. It frees it as above."""
+    row = _pass_with_retained(batch, batch.weighted_seeds(weights), [], retain_graph=True)
+    if not batch.retain_graph:
+        batch.graph.free(batch.graph.losses)
+    make_exclusive(row)
+    return row
+
+
+def _pass_with_retained(
+    batch: MicroBatch, seeds: Seeds, leaves: list[Tensor], retain_graph: bool
+) -> Row:
+    """An activation's gradient is read from `.grad`: what autograd returns may miss a hook."""
+    with grads_set_aside(batch.retained) if batch.retained else contextlib.nullcontext():
+        row = batch.graph.gradients(seeds, leaves + batch.retained, retain_graph)
+        return row | {tensor: tensor.grad for tensor in batch.retained if tensor.grad is not None}
 
 
 def combine_rows(

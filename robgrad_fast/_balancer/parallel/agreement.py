@@ -6,6 +6,7 @@ from itertools import chain
 
 from ..._types import TaskNames
 from ..inputs.losses import Losses, check_task_names, names_in
+from .collectives import Ranks
 from .placement import Placement
 
 
@@ -17,7 +18,7 @@ def agree_on_tasks(
     try:
         names = fixed or names_in(losses)
     except (TypeError, ValueError):
-        ranks.exchange(None)
+        refuse_to_agree(ranks)
         raise
     compared = set(placement.params)
     layout = [
@@ -28,11 +29,16 @@ def agree_on_tasks(
     own = {**set_up, "params or model": zlib.crc32(str(layout).encode())}
     messages = ranks.exchange((own, names, complete))
     if None in messages:
-        raise RuntimeError(f"rank {messages.index(None)} refused its losses: see that rank's error")
+        raise RuntimeError(f"rank {messages.index(None)} refused its input: see that rank's error")
     for key in own:
         if any(message[0][key] != messages[0][0][key] for message in messages):
             raise ValueError(f"the ranks differ in the balancer's {key}: set them all up alike")
     return _merge_tasks([(names, complete) for _, names, complete in messages])
+
+
+def refuse_to_agree(ranks: Ranks) -> None:
+    """Takes the place of `agree_on_tasks` on a rank with bad input, so that no other hangs."""
+    ranks.exchange(None)
 
 
 def _merge_tasks(by_rank: list[tuple[TaskNames, bool]]) -> TaskNames:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._torch_private import is_joinable
+from ..autograd.functions import Trusted
 from ..autograd.graph import Graph
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns
@@ -24,11 +25,11 @@ class Replicated(Placement):
         super().__init__(
             [param for param in model_params if param in compared], model_params, model, ranks
         )
-        if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self._modules):
+        if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self.modules):
             self.lockstep_cause = "SyncBatchNorm"
 
-    def graph(self, losses: Sequence[Tensor | None]) -> Graph:
-        graph = super().graph(losses)
+    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
+        graph = super().graph(losses, trusted)
         model_params = set(self.model_params)
         for leaf in graph.heads:
             if isinstance(leaf, nn.Parameter) and leaf not in model_params:

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ..._torch_private import gradient_divide_factors, is_sharded_with_others
+from ..autograd.functions import Trusted
 from ..autograd.graph import Graph
+from ..autograd.roots import Start
 from ..autograd.rows import Row, add_to_grad
 from .collectives import Ranks
 from .placement import Placement
@@ -26,12 +29,22 @@ class Sharded(Placement):
             raise ValueError("model must be sharded by fully_shard alone, over one device mesh")
         self._copies = copies.pop()
 
-    def graph(self, losses: Sequence[Tensor | None]) -> Graph:
+    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
         # Without these, a pass's gradient would be held back and added to a later task's row.
         for unit in self._units:
             unit.set_requires_gradient_sync(True, recurse=False)
             unit.set_is_last_backward(True)
-        return _ShardedGraph(losses, self.params, self.model_params)
+        grouped = list(filter(is_sharded_with_others, self._units))
+        return _ShardedGraph(losses, self.params, self.model_params, trusted, grouped)
+
+    def check_gram(self) -> None:
+        for unit in self._units:
+            if factors := gradient_divide_factors(unit) - {self.ranks.size}:
+                raise ValueError(
+                    f"set_gradient_divide_factor({factors.pop()}) would change the Gram matrix but "
+                    "not the losses, and so the weights: leave it out, and pass counts= to weigh "
+                    "the ranks"
+                )
 
     def whole_gram(self, gram: Tensor) -> Tensor:
         return super().whole_gram(gram) / self._copies
@@ -58,14 +71,33 @@ class _ShardedGraph(Graph):
     _leaves_are_copies = True
 
     def __init__(
-        self, losses: Sequence[Tensor | None], params: list[Tensor], model_params: list[Tensor]
+        self,
+        losses: Sequence[Tensor | None],
+        params: list[Tensor],
+        model_params: list[Tensor],
+        trusted: Trusted,
+        grouped_units: list[FSDPModule],
     ) -> None:
-        super().__init__(losses, params, model_params)
+        super().__init__(losses, params, model_params, trusted)
+        self._grouped_units = grouped_units
         gathered = [leaf for leaf in self.heads if not isinstance(leaf, DTensor)]
         if any(isinstance(leaf, nn.Parameter) and leaf.grad is not None for leaf in gathered):
             raise ValueError(_NOT_REDUCED)
 
-    def _refusing_all_but(self, known: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    def _opaque_pass(
+        self, start: Start, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool
+    ) -> Row:
+        # FSDP gathers a group only in a pass through its last module, which one task's may miss.
+        for unit in self._grouped_units:
+            unit.unshard()
+        row = super()._opaque_pass(start, leaves, retain_graph, create_graph)
+        for unit in self._grouped_units:
+            unit.reshard()
+        return row
+
+    def _refusing_all_but(
+        self, known: Sequence[Tensor], retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
         # A checkpoint reaches gathered copies, which cannot be told from unknown parameters.
         return contextlib.nullcontext()
 

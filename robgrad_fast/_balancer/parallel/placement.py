@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..autograd.functions import Trusted
 from ..autograd.graph import Graph
 from ..autograd.rows import Row, add_to_grad
 from ..jacobian.columns import Columns
@@ -22,6 +23,8 @@ class Placement:
 
     #: Why all ranks must make the same backward passes, if they must.
     lockstep_cause: str | None = None
+    #: Of which parameters are frozen. The ranks compare theirs at every call.
+    frozen_checksum = 0
 
     def __init__(
         self,
@@ -32,13 +35,16 @@ class Placement:
     ) -> None:
         self.params, self.model_params, self.model, self.ranks = params, model_params, model, ranks
         self.device = params[0].device
-        self._modules = [] if model is None else list(model.modules())
-        self._wrappers = [m for m in self._modules if isinstance(m, DistributedDataParallel)]
+        self.modules = [] if model is None else list(model.modules())
+        self._wrappers = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
 
-    def graph(self, losses: Sequence[Tensor | None]) -> Graph:
+    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
         """The graph behind `losses`, once it is known to give the right gradients here."""
         model_params = None if self.model is None else self.model_params
-        return Graph(losses, self.params, model_params, self._wrappers)
+        return Graph(losses, self.params, model_params, trusted, self._wrappers)
+
+    def check_gram(self) -> None:
+        """Raises if G would not be that of the losses' mean over the ranks."""
 
     def columns(self, rows: Sequence[Row], corrections: Sequence[float]) -> Columns:
         """Takes the compared parameters out of `rows`, and returns this rank's columns of the mean

@@ -23,6 +23,9 @@ class Flags(NamedTuple):
     has_counts: float = False
     lacks_counts: float = False
     communicates: float = False  # the backward pass has a collective
+    has_untrusted_functions: float = False
+    retains: float = False
+    frozen_checksum: float = 0  # not a flag, but summed with them
 
 
 class Summary(NamedTuple):
@@ -67,8 +70,12 @@ def check_agreement(
         raise RuntimeError("another rank refused its input to the balancer: see that rank's error")
     if 0 < flags.needs_gram < ranks:
         raise ValueError("the ranks' methods are out of step: load the same state on every rank")
+    if flags.frozen_checksum != ranks * placement.frozen_checksum:
+        raise ValueError("the ranks have frozen different parameters: freeze the same on all")
     if flags.has_features and flags.lacks_features:
         raise ValueError("features must be given on every rank or none, and not after accumulate")
+    if flags.unfinished and flags.retains:
+        raise ValueError("with retain, all ranks must have the same number of micro-batches")
     _check_counts(flags, before)
     if ranks > 1 and (cause := summary.lockstep_cause(placement)):
         _check_lockstep(summary, tasks, cause, ranks)
@@ -82,6 +89,8 @@ def _check_counts(flags: Flags, before: RunningTotals | None) -> None:
 
 
 def _check_lockstep(summary: Summary, tasks: TaskNames, cause: str, ranks: int) -> None:
+    if 0 < summary.flags.retains < ranks:
+        raise ValueError(f"with {cause}, retain must be given on every rank or none")
     for task, amount, able in zip(tasks, summary.amounts, summary.differentiable, strict=True):
         if amount and (0 < able < ranks or not (summary.flags.has_counts or amount == ranks)):
             raise ValueError(

@@ -68,7 +68,9 @@ class Step(TaskGradients):
             finite = both(finite, all_finite(record.gram.diagonal()))
         if self._unchecked or self._ranks.size > 1:
             finite = both(finite, all_finite(self._unchecked_norm()))
-        if self._options.error_if_nonfinite and not finite:
+        # Under a scaler, gradients overflow as a matter of routine.
+        acceptable = finite if self._batch.loss_scale.factor is None else all_finite(record.losses)
+        if self._options.error_if_nonfinite and not acceptable:
             raise FloatingPointError(self._describe_nonfinite(record))
         return finite
 
@@ -136,7 +138,7 @@ class StepKind(ABC):
     def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:  # noqa: B027
         """Called after each step, of whatever kind."""
 
-    def stored_state(self) -> object | None:
+    def stored_state(self, tasks: TaskNames | None) -> object | None:
         """Tensors and plain values, or None for no entry."""
         return None
 

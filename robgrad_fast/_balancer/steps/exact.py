@@ -11,7 +11,7 @@ from ..autograd.rows import Row, add_row
 from ..inputs.micro_batch import MicroBatch, multiply
 from ..inputs.reader import LocalInput
 from ..jacobian.accumulator import Accumulator
-from ..jacobian.weighted_sum import combine_rows, deferred_pass, head_weights
+from ..jacobian.weighted_sum import combine_rows, deferred_pass, head_weights, retained_pass
 from ..options import Options
 from ..parallel.collectives import symmetric
 from ..record import StepRecord
@@ -21,6 +21,8 @@ from .base import Step, StepKind
 
 class ExactKind(StepKind):
     def check(self, local: LocalInput) -> None:
+        if self._method.needs_gram and local.features is None:
+            local.placement.check_gram()
         if local.earlier_micro_batches and self._method._independent_batches:
             micro_batches = local.earlier_micro_batches + (1 if local.last else 2)
             check_task_count("the micro-batches together", micro_batches * len(local.losses))
@@ -36,7 +38,8 @@ class ExactStep(Step):
 
     def __init__(self, batch: MicroBatch, accumulator: Accumulator, options: Options) -> None:
         super().__init__(batch, accumulator, options)
-        self._deferred = accumulator.add_rows(batch)
+        self._can_fuse = self._ranks.size == 1
+        self._deferred = self._run_passes()
         self.micro_batches = len(accumulator.rows) // len(batch.tasks)
         # The list is repeated, so that it has an entry for each row.
         self._corrections = batch.totals.rank_corrections(self._ranks.size) * self.micro_batches
@@ -44,10 +47,15 @@ class ExactStep(Step):
         self._jacobian = batch.placement.columns(accumulator.rows, self._corrections)
         if self._jacobian.is_empty():
             raise unreached_params()
-        self._can_fuse = self._ranks.size == 1 and self.micro_batches == 1
+        self._can_fuse &= self.micro_batches == 1
         self._stacked_gram: Tensor | None = None
         self._direction: Direction = []
         self._head_norms: Tensor | float = 0.0
+
+    def _run_passes(self) -> list[Tensor]:
+        """Fills the accumulator's rows, and returns the heads that they leave out."""
+        batch = self._batch._replace(retain_graph=True) if self._batch.retained else self._batch
+        return self._accumulator.add_rows(batch)
 
     def gram(self) -> Tensor:
         if self.micro_batches == 1:
@@ -100,7 +108,10 @@ class ExactStep(Step):
         record = self._record(weights, self.gram())
         direction = self._jacobian.gradients(self._direction)
         self._jacobian.rows = []  # before the last pass needs memory
-        self._unchecked = self._head_gradients(head_weights(weights, self._options.weigh_heads))
+        heads = self._head_gradients(head_weights(weights, self._options.weigh_heads))
+        if self._batch.retained:
+            heads |= retained_pass(self._batch, weights)
+        self._unchecked = self._batch.placement.average(heads)
         return direction | self._unchecked, record
 
     def _head_gradients(self, weights: Tensor) -> Row:
@@ -111,7 +122,7 @@ class ExactStep(Step):
         heads = combine_rows(rows, row_weights, self.backend, placement.device)
         if self._deferred:
             add_row(heads, deferred_pass(self._batch, weights, self._deferred))
-        return placement.average(heads)
+        return heads
 
     def _for_each_row(self, weights: Tensor) -> Tensor:
         return weights if self.micro_batches == 1 else weights.repeat(self.micro_batches)

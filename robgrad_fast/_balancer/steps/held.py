@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._arguments import CPU
 from ..._finite import Flag
 from ..._methods.base.hyperparameters import check_integer
 from ..._methods.base.method import Method
+from ..._methods.base.shares import equal_shares
 from ..._methods.base.transaction import StateUpdate
 from ..._transfer import is_capturing
 from ..._types import TaskNames
@@ -24,6 +26,10 @@ class Held(NamedTuple):
     steps: int  # the finite ones so far
     weights: Tensor  # each task's last weight, or 1/p if it has had none
     covered: list[bool]  # the tasks of the last solve; none if the next step must solve
+
+    @staticmethod
+    def initial(tasks: int) -> "Held":
+        return Held(0, equal_shares(tasks, CPU), [False] * tasks)
 
     def covers(self, present: list[bool]) -> bool:
         return all(covered or not needed for covered, needed in zip(self.covered, present))  # noqa: B905
@@ -75,7 +81,7 @@ class HeldKind(StepKind):
         if not (self.has_state and finite):
             return
         tasks = len(record.tasks)
-        held = self._held or Held(0, torch.full_like(record.weights, 1 / tasks), [False] * tasks)
+        held = self._held or Held.initial(tasks)
         if not isinstance(step, HeldStep):
             present = torch.tensor(record.present, device=record.weights.device)
             weights = record.weights.where(present, held.weights.to(present.device))
@@ -84,10 +90,10 @@ class HeldKind(StepKind):
             held = held._replace(covered=[False] * tasks)
         self._held = held._replace(steps=held.steps + 1)
 
-    def stored_state(self) -> object | None:
-        if self._held is None:
+    def stored_state(self, tasks: TaskNames | None) -> object | None:
+        if not (self.has_state and tasks):
             return None
-        steps, weights, covered = self._held
+        steps, weights, covered = self._held or Held.initial(len(tasks))
         return {"steps": steps, "weights": weights.clone(), "covered": list(covered)}
 
     def read_state(self, state: Mapping[str, Any], tasks: TaskNames | None) -> Held | None:

@@ -17,6 +17,7 @@ from ..record import StepRecord
 from .base import Step, StepKind
 from .exact import ExactKind
 from .features import FeaturesKind
+from .final_pass import FinalPassKind
 from .held import HeldKind
 from .matrix_free.kind import MatrixFreeKind
 from .matrix_free.settings import MatrixFree
@@ -45,6 +46,7 @@ class StepKinds:
             MatrixFreeKind(method, options, matrix_free),
             WeightedKind(method, options),
             FeaturesKind(method, options),
+            FinalPassKind(method, options),
             ExactKind(method, options),
         ]
         self.has_state = any(kind.has_state for kind in self._kinds)
@@ -57,6 +59,9 @@ class StepKinds:
     def check(self, local: LocalInput) -> None:
         for kind in self._kinds:
             kind.check(local)
+        # Later, an error would leave the other ranks waiting, or cost the earlier micro-batches.
+        if local.placement.ranks.size > 1 or not local.is_only_micro_batch:
+            self._method._check_arguments(local.tasks, local.placement.device)
 
     def needs_gram(self) -> bool:
         return not any(kind.expects_no_gram() for kind in self._kinds)
@@ -75,8 +80,8 @@ class StepKinds:
         for kind in self._kinds:
             kind.commit(step, record, finite)
 
-    def state_dict(self) -> dict[str, object]:
-        states = {kind.state_key: kind.stored_state() for kind in self._kinds if kind.state_key}
+    def state_dict(self, tasks: TaskNames | None) -> dict[str, object]:
+        states = {k.state_key: k.stored_state(tasks) for k in self._kinds if k.state_key}
         return {key: state for key, state in states.items() if state is not None}
 
     def read_state(self, state: Mapping[str, Any], tasks: TaskNames | None) -> list[Any]:

@@ -1,7 +1,10 @@
 """The `state_dict` of a method, and the format version that a balancer's shares."""
 
+import contextlib
 from collections.abc import Mapping, Set
 from typing import Any
+
+import torch
 
 from ..._arguments import CPU, check_task_count
 from ..._warnings import warn
@@ -36,6 +39,18 @@ def save(method: Stateful) -> dict[str, Any]:
     if members := inner_methods(method):
         state["inner_methods"] = {path: _own_state(inner) for path, inner in members.items()}
     return state
+
+
+def add_placeholders(state: dict[str, Any], method: Stateful, tasks: int) -> None:
+    """Gives a method that has taken no step its initial tensors, since
+    `torch.distributed.checkpoint` loads only into tensors that are there. `load` ignores them."""
+    inner = inner_methods(method)
+    parts = [(inner.get(path), part) for path, part in state.get("inner_methods", {}).items()]
+    for member, part in [(method, state), *parts]:
+        if member is not None and part.get("tasks", 0) is None:
+            # A user's state may be random. Arguments that do not fit are a step's to report.
+            with torch.random.fork_rng(devices=[]), contextlib.suppress(ValueError):
+                part["state"] = member.initial_state(tasks, CPU)
 
 
 def load(method: Stateful, state: object) -> None:
@@ -83,4 +98,10 @@ def _read_memory(method: Stateful, state: object) -> Memory | None:
     if method._memory and method._memory.tasks != tasks:
         raise ValueError(f"state is for {tasks} tasks, but {name} has {method._memory.tasks}")
     fresh = method.initial_state(check_task_count("state", tasks), CPU)
-    return Memory(tasks, CPU, restore(state["state"], fresh))
+    # Only the built-in methods are known never to store NaN where they did not start with it.
+    is_built_in = type(method).initial_state.__module__.startswith("robgrad_fast.")
+    finite = [key for key, value in fresh.items() if is_built_in and value.isfinite().all()]
+    tensors = restore(state["state"], fresh)
+    if damaged := [key for key in finite if not tensors[key].isfinite().all()]:
+        raise ValueError(f"state is damaged: {name}'s {damaged[0]!r} is not finite")
+    return Memory(tasks, CPU, tensors)

@@ -24,7 +24,7 @@ from .gradients import TaskGradients
 from .hyperparameters import PerTask, hyperparameters_of
 from .presence import Mask, Presence
 from .state import OuterCall, State, Stateful
-from .transaction import StateUpdate, inner_methods, propose
+from .transaction import StateUpdate, check_fits, inner_methods, propose
 
 
 class Method(Stateful):
@@ -176,6 +176,16 @@ class Method(Stateful):
             return self(gram, losses, present=presence.argument).detach().double()
         weights = self._checked_weigh(gram, losses, presence, state)
         return weights.to(losses.device) if self._on_host else weights
+
+    def _check_arguments(self, tasks: TaskNames, device: torch.device) -> None:
+        """Raises now what the hyper-parameters would make the next step raise."""
+        if self._memory is None:
+            with torch.random.fork_rng(devices=[]):
+                self.initial_state(len(tasks), CPU)
+        check_fits(self, len(tasks))
+        for value in vars(self).values():
+            if isinstance(value, PerTask) and value.keys is not None:
+                value.ordered(tasks)
 
     def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
         """The weights of all p tasks up to a common positive factor, if no loss can change them."""

@@ -75,11 +75,7 @@ def _memory_for(method: Stateful, tasks: int, device: torch.device) -> Memory:
     memory, name = method._memory, type(method).__name__
     if memory and memory.tasks == tasks and memory.device == device:
         return memory
-    if memory and memory.tasks != tasks and memory.tensors:
-        raise ValueError(
-            f"losses has {tasks} tasks, but {name} has state for {memory.tasks}: "
-            "call reset() to start again"
-        )
+    check_fits(method, tasks)
     fresh = method.initial_state(tasks, device)
     if fresh and is_capturing(device):
         raise RuntimeError(
@@ -87,6 +83,14 @@ def _memory_for(method: Stateful, tasks: int, device: torch.device) -> Memory:
             "it anew: take a step before the capture"
         )
     return Memory(tasks, device, restore(memory.tensors, fresh) if memory else fresh)
+
+
+def check_fits(method: Stateful, tasks: int) -> None:
+    if (memory := method._memory) and memory.tasks != tasks and memory.tensors:
+        raise ValueError(
+            f"losses has {tasks} tasks, but {type(method).__name__} has state for {memory.tasks}: "
+            "call reset() to start again"
+        )
 
 
 def inner_methods(owner: Stateful) -> dict[str, Stateful]:

@@ -49,7 +49,8 @@ class GramOperator:
         self.trusted = True
         graph = batch.graph
         self._batch, self._backend = batch, backend
-        self._leaves = graph.params + graph.heads if options.weigh_heads else graph.params
+        with_heads = options.weigh_heads and not batch.ends_with_weighted_pass
+        self._leaves = graph.params + graph.heads if with_heads else graph.params
         self._traits: Traits | None = None
         self._products: Products | None = None
         self._scaled_square: Tensor | None = None
@@ -130,10 +131,10 @@ def _known_obstacle(batch: MicroBatch) -> str | None:
     graph, lockstep_cause = batch.graph, batch.placement.lockstep_cause
     if not STARTS_FROM_EDGES:
         return f"products need a later PyTorch than {torch.__version__}"
-    if lockstep_cause or graph.communicates:
+    if batch.in_lockstep:
         return f"{lockstep_cause or 'a collective in the model'} has no double backward"
     if graph.reentrant:
         return "reentrant checkpointing has no double backward: set use_reentrant=False"
-    if graph.compiled:
+    if graph.functions.compiled:
         return "a graph from torch.compile has no double backward"
     return None

@@ -51,7 +51,7 @@ class MatrixFreeKind(StepKind):
         if isinstance(step, MatrixFreeStep) and step.backoff is not None and finite:
             self._backoff = step.backoff
 
-    def stored_state(self) -> list[int]:
+    def stored_state(self, tasks: TaskNames | None) -> list[int]:
         return list(self._backoff)
 
     def read_state(self, state: Mapping[str, Any], tasks: TaskNames | None) -> Backoff:

@@ -15,9 +15,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from ...._arguments import float64_device
 from ...._backends import Backend
-from ...._torch_private import output_type
+from ...._torch_private import is_cpp_function, output_type
 from ...autograd.graph import Graph
 from ...autograd.rows import Row
+from ...autograd.separable import is_builtin
 from ...autograd.topology import name_of
 from ...jacobian.columns import Columns
 from .tangents import RULES, Gradients, shortcut
@@ -42,7 +43,9 @@ class Traits:
         self.custom: list[Node] = []
         if any(_is_custom(node) for node in types.values()):
             self.custom = [node for node in self.nodes if _is_custom(node)]
-        self.with_rules = [node for node in self.nodes if type(node).__name__ in RULES]
+        self.with_rules = [
+            node for node in self.nodes if type(node).__name__ in RULES and is_builtin(node)
+        ]
         self.custom_names = set(map(name_of, self.custom))
         self.kinds: frozenset[Hashable] = frozenset(
             (*(kind.__name__ for kind in types), *self.custom_names, *dtypes)
@@ -52,7 +55,7 @@ class Traits:
 
 
 def _is_custom(node: Node) -> bool:
-    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+    return isinstance(node, BackwardCFunction) or is_cpp_function(node)
 
 
 def rounding_of(dtype: torch.dtype | None, device: torch.device) -> float:
@@ -179,8 +182,9 @@ def _as_no_products() -> Iterator[None]:
         yield
     except (NoProducts, torch.cuda.OutOfMemoryError):
         raise
-    except (RuntimeError, TypeError) as error:
-        cause = f"the double backward pass failed ({str(error).strip().splitlines()[0]})"
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = f"the double backward pass failed ({first_line})"
         if "attention" in cause:
             cause += ": run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
         raise NoProducts(cause) from None

@@ -12,6 +12,7 @@ from ...jacobian.weighted_sum import head_weights
 from ...options import Options
 from ...record import StepRecord
 from ..exact import ExactStep
+from ..final_pass import FinalPassStep
 from ..weighted import WeightedStep
 from .backoff import Backoff
 from .gram_operator import GramOperator, ProbeCache
@@ -49,7 +50,8 @@ class MatrixFreeStep(WeightedStep):
         else:
             return self._result.weights
         operator.release()
-        self._result = ExactStep(self._batch, self._accumulator, self._options)
+        exact = FinalPassStep if self._batch.ends_with_weighted_pass else ExactStep
+        self._result = exact(self._batch, self._accumulator, self._options)
         # Only now is it known that the fault was the double backward's, and not the graph's.
         operator.report_obstacle()
         return self._result.robgrad(problem, presence)
@@ -84,9 +86,9 @@ class MatrixFreeStep(WeightedStep):
         if isinstance(self._result, ExactStep):
             gradients, record = self._result.finish(weights)
             return gradients, record._replace(error_bound=zero, fallback=self._fallback)
-        if self._result.direction:
+        if self._result.direction and not self._batch.ends_with_weighted_pass:
             gradients = self._checked(self._result.direction | self._finish_heads(weights))
-        else:  # the weights are NaN, and a pass takes that to every leaf
+        else:  # without a direction the weights are NaN, and a pass takes that to every leaf
             gradients, _ = super().finish(weights)
         return gradients, self._record(weights)._replace(error_bound=self._result.bound + zero)
 

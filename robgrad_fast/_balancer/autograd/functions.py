@@ -1,0 +1,169 @@
+"""The custom functions in a graph, and what their backward passes can be trusted with.
+
+A backward pass is *pure* if it is linear in its `grad_output`, and changes nothing else. PyTorch's
+own and compiled ones are taken to be. Any other is *untrusted*, unless the user vouches for it: it
+may overwrite its saved tensors, inject a penalty, or run an optimiser.
+"""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from ... import _torch_private as private
+from ..._warnings import warn
+from .overwrites import Gradients, protecting_saved_tensors
+from .topology import Topology, is_leaf_node, name_of
+
+#: True for all custom functions, or else the classes that the user vouches for.
+Trusted = bool | frozenset[type]
+
+
+class FunctionTraits(NamedTuple):
+    """What the code of a `torch.autograd.Function` shows."""
+
+    pure: bool
+    compiled: bool
+    needs_backward: bool  # it refuses to run under `torch.autograd.grad`
+    communicates: bool
+
+
+class CustomFunctions:
+    """Attributes:
+    nodes: Those of Python functions, compiled ones included.
+    untrusted: Those of Python and C++ functions that are not known to be pure.
+    placeholders: Each empty leaf that feeds a custom function, and that function's node. FBGEMM
+        has autograd call its tables' optimiser in this way.
+    """
+
+    def __init__(self, topology: Topology, trusted: Trusted) -> None:
+        self.nodes = topology.functions
+        self.untrusted: list[Node] = []
+        self.placeholders: dict[Tensor, Node] = {}
+        self.compiled = self.reentrant = self.communicates = False
+        self._guarded: list[Node] = []
+        self._completed: set[Node] = set()
+        for node in self.nodes:
+            traits = traits_of(function := private.function_of(node))
+            self.compiled |= traits.compiled
+            self.reentrant |= traits.needs_backward or hasattr(node, "run_function")
+            self.communicates |= traits.communicates
+            if traits.compiled:
+                self._guarded.append(node)
+            elif not traits.pure:
+                self._add(node, trusted is True or function in (trusted or ()))
+        for node in topology.cpp_functions:
+            self._add(node, trusted is True)
+
+    def _add(self, node: Any, is_trusted: bool) -> None:
+        leaves = [child.variable for child, _ in node.next_functions if is_leaf_node(child)]
+        placeholders = {leaf: node for leaf in leaves if leaf.shape == (0,)}
+        self.placeholders |= placeholders
+        if placeholders or not is_trusted:
+            self.untrusted.append(node)
+        if not (placeholders or is_trusted or private.is_cpp_function(node)):
+            self._guarded.append(node)
+
+    def names(self) -> str:
+        """Of the untrusted ones."""
+        return ", ".join(sorted(set(map(name_of, self.untrusted))))
+
+    @contextlib.contextmanager
+    def guarding(self, retain_graph: bool, last_use_of: Collection[Node] = ()) -> Iterator[None]:
+        """Around one pass. Each function that a later pass may need is put back as it was."""
+        running: list[Node] = []
+        with contextlib.ExitStack() as stack:
+            for node in self._guarded:
+                is_needed_again = retain_graph and node not in last_use_of
+                stack.enter_context(protecting_saved_tensors(node, is_needed_again, retain_graph))
+                if not private.is_compiled(private.function_of(node)):
+                    self._watch(node, running, is_needed_again, stack)
+            try:
+                yield
+            except Exception as error:
+                if running and running[-1] in self._completed and not _is_out_of_memory(error):
+                    raise _passed_twice(running[-1], error) from error
+                raise
+
+    def _watch(
+        self, node: Node, running: list[Node], is_needed_again: bool, stack: contextlib.ExitStack
+    ) -> None:
+        def finish(grad_inputs: Gradients, grad_outputs: Gradients) -> None:
+            running.remove(node)
+            self._completed.add(node)
+            if is_needed_again and all(gradient is None for gradient in grad_inputs):
+                _warn_of_side_effects(node)
+
+        stack.enter_context(node.register_prehook(lambda _: running.append(node)))
+        stack.enter_context(node.register_hook(finish))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
+def _passed_twice(node: Node, error: Exception) -> ValueError:
+    return ValueError(
+        f"the backward of {name_of(node)} failed when it ran a second time ({error!r}), but the "
+        "balancer runs one pass per task: compare only what lies above it, with params or "
+        "features=, or use a method that needs only the losses"
+    )
+
+
+_traits: "weakref.WeakKeyDictionary[type, FunctionTraits]" = weakref.WeakKeyDictionary()
+_warned_of: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def _warn_of_side_effects(node: Node) -> None:
+    # A checkpoint of an input that is unused returns none either.
+    if (function := private.function_of(node)) not in _warned_of and not hasattr(
+        node, "run_function"
+    ):
+        _warned_of.add(function)
+        warn(
+            f"the backward of {name_of(node)} returns no gradient, so it may be there for a side "
+            "effect such as an optimiser's step, and the balancer runs it once per task: leave "
+            "its inputs out of params and do not use accumulate(), and it runs once"
+        )
+
+
+def traits_of(function: Any) -> FunctionTraits:
+    if (traits := _traits.get(function)) is None:
+        compiled, backward = private.is_compiled(function), inspect.unwrap(function.backward)
+        of_torch = function.__module__.startswith(("torch.distributed.", "torch.nn."))
+        traits = _traits[function] = FunctionTraits(
+            pure=compiled or of_torch,
+            compiled=compiled,
+            needs_backward=private.refuses_autograd_grad(backward),
+            communicates=function.__module__.startswith("torch.distributed.")
+            or (not compiled and _uses_distributed(backward, depth=2)),
+        )
+    return traits
+
+
+def _uses_distributed(function: object, depth: int) -> bool:
+    """Whether the code names `torch.distributed`, or calls a helper that does."""
+    if not inspect.isfunction(function := inspect.unwrap(function)):  # type: ignore[arg-type]
+        return False
+    names = function.__code__.co_names
+    closure = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+    values = [*closure, *(function.__globals__.get(name) for name in names)]
+    if "distributed" in names or any(map(_is_from_distributed, values)):
+        return True
+    helpers = filter(inspect.isfunction, values)
+    return depth > 0 and any(_uses_distributed(helper, depth - 1) for helper in helpers)
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell != type(cell)()
+
+
+def _is_from_distributed(value: object) -> bool:
+    if inspect.ismodule(value):
+        return value.__name__.startswith("torch.distributed")
+    return inspect.isfunction(value) and str(value.__module__).startswith("torch.distributed")

@@ -1,0 +1,54 @@
+"""A task without a gradient is named, once."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import robgrad_fast as rf
+
+
+def said(balancer, losses, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        balancer.backward(losses, **options)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("method", [rf.RobGrad, rf.FAMO, rf.Uniform])
+@pytest.mark.parametrize("constant", ["plain", "a leaf", "stacked"])
+def test_a_constant(method, constant):
+    x = torch.ones(2, requires_grad=True)
+    balancer = rf.Balancer([x], method(), tasks=["a", "b", "box"])
+
+    def losses():
+        entries = [x[0], x[1], torch.tensor(0.0, requires_grad=constant == "a leaf")]
+        return torch.stack(entries) if constant == "stacked" else entries
+
+    (message,) = said(balancer, losses())
+    assert "'box'" in message
+    assert "pass None" in message
+    assert said(balancer, losses()) == []
+
+
+def test_a_loss_that_stops_reaching_params():
+    x, head = torch.ones(2, requires_grad=True), torch.ones((), requires_grad=True)
+    balancer = rf.Balancer([x], rf.MGDA())
+    assert said(balancer, {"a": x[0], "b": head * x[1]}) == []
+    (message,) = said(balancer, {"a": x[0], "b": head * x[1].detach()})
+    assert "'b' does not depend on params" in message
+
+
+def test_a_loss_taken_before_the_features():
+    encoder, decoder = nn.Linear(6, 4), nn.Linear(4, 6)
+    out = decoder(code := encoder(torch.randn(16, 6)))
+    losses = {"l1": out.abs().mean(), "l2": out.square().mean(), "commit": code.square().mean()}
+    (message,) = said(rf.Balancer(encoder.parameters(), rf.MGDA()), losses, features=out)
+    assert "'commit' does not depend on features" in message
+
+
+def test_absent_tasks_and_heads_under_a_loss_only_method_are_no_cause():
+    x, head = torch.ones(2, requires_grad=True), torch.ones((), requires_grad=True)
+    assert said(rf.Balancer([x]), [x[0], None, torch.tensor(0.0)], counts=[1, 0, 0]) == []
+    assert said(rf.Balancer([x], rf.UW()), [x[0], 2 * head]) == []
