@@ -31,8 +31,20 @@ def accumulated_rows(balancer: Balancer) -> list[Row]:
     return balancer._accumulator.rows if balancer._accumulator else []
 
 
-def discard_micro_batches(balancer: Balancer) -> None:
-    balancer._accumulator = None
+def micro_batches_without_counts(balancer: Balancer) -> int:
+    accumulator = balancer._accumulator
+    has_counts = accumulator and accumulator.totals and accumulator.totals.counts
+    return accumulator.micro_batches if accumulator and not has_counts else 0
+
+
+def rescale_micro_batches(balancer: Balancer, factor: float) -> None:
+    if balancer._accumulator and factor != 1:
+        balancer._accumulator.rescale(factor)
+
+
+def compare_model_while_frozen(balancer: Balancer) -> None:
+    """While all of `params` are frozen, the model's trainable parameters are compared instead."""
+    balancer._parameters.falls_back_on_model = True
 
 
 def needs_independent_batches(method: Method) -> bool:

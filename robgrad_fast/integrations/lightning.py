@@ -81,15 +81,28 @@ class BalancedModule(LightningModule):
         factor = _derivative(loss, request.stand_in)
         if (scaler := _adapter.scaler_of(self.balancer)) is not None:
             factor = factor / scaler.scale(torch.ones_like(factor))
+        is_last = not self.trainer.fit_loop._should_accumulate()
         if request.counts is not None:
             factor = factor * self.trainer.accumulate_grad_batches
+        elif is_last:
+            factor = factor * self._make_up_for_short_window(to_come=1)
         losses = _times(request.losses, factor)
-        if not self.trainer.fit_loop._should_accumulate():
+        if is_last:
             self._finish(losses, *args, counts=request.counts, features=request.features, **kwargs)
         elif request.features is None:
             self.balancer.accumulate(losses, counts=request.counts)
         else:
             raise ValueError("features cannot be accumulated: set accumulate_grad_batches=1")
+
+    def _make_up_for_short_window(self, to_come: int) -> float:
+        """Lightning divides by the full number of micro-batches even if a step has fewer, and the
+        method would see shrunken losses. Returns the factor that makes them a mean again."""
+        assert self.balancer is not None
+        if not (count := _adapter.micro_batches_without_counts(self.balancer) + to_come):
+            return 1.0
+        factor = self.trainer.accumulate_grad_batches / count
+        _adapter.rescale_micro_batches(self.balancer, factor)
+        return factor
 
     def _finish(self, losses: Losses, *args: Any, **options: Any) -> None:
         assert self.balancer is not None
@@ -124,6 +137,7 @@ class _BalancerCallback(Callback):
             raise TypeError(f"configure_balancer() must return an rf.Balancer, got {balancer!r}")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         _adapter.attach(balancer, trainer.model or pl_module, scaler)
+        _adapter.compare_model_while_frozen(balancer)  # as `BackboneFinetuning` starts
         if self._saved is not None:
             balancer.load_state_dict(self._saved)
         self._module.balancer, self._started, self._saved = balancer, True, None
@@ -140,12 +154,16 @@ class _BalancerCallback(Callback):
 
     def on_before_zero_grad(self, *_: Any) -> None:
         # An epoch that was cut short leaves micro-batches, as it would have left `.grad`.
-        _adapter.discard_micro_batches(self._module.balancer)
+        self._module.balancer.discard()
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         # There are some if `training_step` skipped the last micro-batch.
         if _adapter.has_micro_batches(self._module.balancer):
+            self._module._make_up_for_short_window(to_come=0)
             self._module._finish({})
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._module._request = None  # as a validation step with grad enabled leaves one
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._module._request = None

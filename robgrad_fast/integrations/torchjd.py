@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchjd import Stateful
 from torchjd.aggregation import Aggregator, GramianWeightedAggregator, Weighting
 
@@ -26,18 +26,10 @@ _IGNORE_LOSSES = {
 _BLOCK = 1 << 18  # the most entries of J that a rule on its columns is given at once
 
 
-class MethodAggregator(Aggregator, Stateful):
-    """The type of what `as_aggregator` returns, which alone makes one. Its `state_dict` holds the
-    method's state."""
+class _HoldsMethod(nn.Module, Stateful):
+    """Its `state_dict` holds the method's state, and `reset` forgets it."""
 
     _rule: "_Rule"
-
-    def with_losses(self, losses: Values | Sequence[Tensor]) -> "MethodAggregator":
-        """Gives the losses for the next aggregation, one for each row of J. Returns itself."""
-        if isinstance(losses, Sequence) and all(isinstance(loss, Tensor) for loss in losses):
-            losses = torch.cat([torch.as_tensor(loss).detach().reshape(-1) for loss in losses])
-        self._rule.losses = check_vector("losses", losses, None, None).detach().clone()
-        return self
 
     def reset(self) -> None:
         self._rule.method.reset()
@@ -48,6 +40,18 @@ class MethodAggregator(Aggregator, Stateful):
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self._rule.method.load_state_dict(state)
+
+
+class MethodAggregator(_HoldsMethod, Aggregator):
+    """The type of what `as_aggregator` returns, which alone makes one. Its `state_dict` holds the
+    method's state."""
+
+    def with_losses(self, losses: Values | Sequence[Tensor]) -> "MethodAggregator":
+        """Gives the losses for the next aggregation, one for each row of J. Returns itself."""
+        if isinstance(losses, Sequence) and all(isinstance(loss, Tensor) for loss in losses):
+            losses = torch.cat([torch.as_tensor(loss).detach().reshape(-1) for loss in losses])
+        self._rule.losses = check_vector("losses", losses, None, None).detach().clone()
+        return self
 
     def __repr__(self) -> str:
         return f"as_aggregator({self})"
@@ -80,6 +84,8 @@ def as_aggregator(method: rf.Method) -> MethodAggregator:
 
 
 class _Rule:
+    jacobian_dtype: torch.dtype | None = None  # while the float64 Gram matrix of a J is weighed
+
     def __init__(self, method: rf.Method) -> None:
         self.method = method
         self.losses: Tensor | None = None
@@ -94,35 +100,51 @@ class _Rule:
                     "aggregator.with_losses(losses) in place of the aggregator"
                 )
             losses = source.new_zeros(len(source))
-        _adapter.set_gradient_dtype(self.method, source.dtype)
+        _adapter.set_gradient_dtype(self.method, self.jacobian_dtype or source.dtype)
         device = float64_device(source.device)
         return check_vector("losses", losses, len(source), None).to(device).double()
 
-    def weights(self, gram: Callable[[], Tensor], source: Tensor) -> Tensor:
-        losses = self.begin(source)
-        matrix = gram().detach().to(losses.device) if self.method.needs_gram else None
-        dtype = torch.promote_types(source.dtype, torch.float32)
-        return self.method(matrix, losses).to(dtype).to(source.device)
 
-
-class _FromGram(Weighting[Any]):
+class _FromGram(_HoldsMethod, Weighting[Any]):
     def __init__(self, rule: _Rule) -> None:
         super().__init__()
         self._rule = rule
 
     def forward(self, gram: Tensor, /) -> Tensor:
-        return self._rule.weights(lambda: gram, gram)
+        rule = self._rule
+        losses = rule.begin(gram)
+        matrix = gram.detach().to(losses.device) if rule.method.needs_gram else None
+        dtype = torch.promote_types(gram.dtype, torch.float32)
+        return rule.method(matrix, losses).to(dtype).to(gram.device)
 
 
-class _FromJacobian(_FromGram):
+class _FromJacobian(Weighting[Any]):
+    """It calls the weighting of the Gram matrix as a module, so that hooks on that fire."""
+
+    def __init__(self, from_gram: _FromGram) -> None:
+        super().__init__()
+        self._from_gram = (from_gram,)  # not a submodule, which would store the state again
+
     def forward(self, matrix: Tensor, /) -> Tensor:
-        return self._rule.weights(lambda: rf.gram(matrix), matrix)
+        (from_gram,) = self._from_gram
+        from_gram._rule.jacobian_dtype = matrix.dtype
+        try:
+            weights: Tensor = from_gram(rf.gram(matrix))
+        finally:
+            from_gram._rule.jacobian_dtype = None
+        return weights.to(torch.promote_types(matrix.dtype, torch.float32)).to(matrix.device)
 
 
 class _ByWeights(MethodAggregator, GramianWeightedAggregator):
     def __init__(self, rule: _Rule) -> None:
-        GramianWeightedAggregator.__init__(self, _FromGram(rule))
-        self.weighting, self._rule = _FromJacobian(rule), rule
+        GramianWeightedAggregator.__init__(self, from_gram := _FromGram(rule))
+        self.weighting, self._rule = _FromJacobian(from_gram), rule
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        # Release 0.1 stored the method's state with the aggregator alone.
+        if (own := state.get(f"{prefix}_extra_state")) is not None:
+            state.setdefault(f"{prefix}gramian_weighting._extra_state", own)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, matrix: Tensor, /) -> Tensor:
         direction = rf.combine(matrix, self.weighting(matrix))

@@ -4,7 +4,9 @@ import csv
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -152,7 +154,7 @@ def test_a_skipped_last_micro_batch_still_steps():
     network, batches = Network(), make_batches(4)
     twin = twin_of(network)
     fit(Skipping(network), batches, accumulate_grad_batches=2)
-    plain_loop(twin, batches[::2], factor=0.5)
+    plain_loop(twin, batches[::2])
     assert_same_parameters(network, twin)
 
 
@@ -263,3 +265,49 @@ def ddp(rank, size, reentrant, folder):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_ddp_with_uneven_labels_and_resume(cluster, tmp_path, reentrant):
     cluster.run(ddp, reentrant, tmp_path)
+
+
+@pytest.mark.parametrize("count", [5, 6])
+def test_a_short_last_window_is_still_a_mean(count):
+    network, batches = Network(), make_batches(count)
+    twin = twin_of(network)
+    fit(Module(network), batches, accumulate_grad_batches=4)
+    plain_loop(twin, joined(batches, 4))
+    assert_same_parameters(network, twin)
+
+
+def test_backbone_finetuning_starts_with_all_compared_parameters_frozen():
+    class Finetuned(Module):
+        backbone = property(lambda self: self.network.trunk)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
+
+    network = Network()
+    before = twin_of(network)
+    fit(Finetuned(network), make_batches(2), callbacks=[BackboneFinetuning(1)], max_epochs=1)
+    assert_same_parameters(network.trunk, before.trunk, 0)
+    assert not torch.equal(network.heads[0].weight, before.heads[0].weight)
+    fit(Finetuned(network), make_batches(2), callbacks=[BackboneFinetuning(1)], max_epochs=2)
+    assert not torch.equal(network.trunk.embed.weight, before.trunk.embed.weight)
+
+
+def test_balance_in_validation_with_grad_leaves_nothing_behind():
+    class Plain(Module):
+        def training_step(self, batch, index):
+            return sum(losses_of(self.network, *batch))
+
+        def validation_step(self, batch, index):
+            with torch.enable_grad():
+                super().validation_step(batch, index)
+
+    trainer = fit(Plain(Network()), make_batches(2), max_epochs=2, inference_mode=False)
+    assert trainer.global_step == 4
+
+
+def test_fabric_in_bfloat16():
+    fabric, network = Fabric(accelerator="cpu", precision="bf16-mixed"), Network().float()
+    twin, data = twin_of(network).double(), make_data(8)
+    wrapped = fabric.setup_module(network)
+    weights = rf.Balancer(network.trunk.parameters()).backward(losses_of(wrapped, *data))
+    assert_close(weights, Oracle(twin.trunk.parameters()).backward(losses_of(twin, *data)), 1e-2)

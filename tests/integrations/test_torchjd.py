@@ -152,3 +152,25 @@ def test_the_package_imports_no_integration():
     roots = {name.split(".")[0] for name in output.decode().split()}
     assert "robgrad_fast" in roots
     assert roots.isdisjoint({"torchjd", "lightning", "pytorch_lightning", "transformers"})
+
+
+def test_the_gramian_weighting_behaves_as_torchjds_own():
+    J, losses, seen = random_rows(3), [1.0, 0.9, 0.8], []
+    aggregator, resumed = as_aggregator(rf.RobGrad()), as_aggregator(rf.RobGrad())
+    weighting = aggregator.gramian_weighting
+    weighting.register_forward_hook(lambda _, inputs, weights: seen.append((*inputs, weights)))
+    first = aggregator.with_losses(losses)(J)
+    ((gram, weights),) = seen
+    assert_close([gram, weights @ J], [J @ J.T, first])
+    resumed.gramian_weighting.load_state_dict(weighting.state_dict())
+    assert torch.equal(resumed.with_losses(losses)(J), aggregator.with_losses(losses)(J))
+    weighting.reset()
+    assert torch.equal(aggregator.with_losses(losses)(J), first)
+
+
+def test_a_state_that_only_the_aggregator_holds_still_loads():
+    J, losses = random_rows(3), [1.0, 0.9, 0.8]
+    (method := rf.RobGrad())(J @ J.T, losses)
+    aggregator = as_aggregator(rf.RobGrad())
+    aggregator.load_state_dict({"_extra_state": method.state_dict()})
+    assert_close(aggregator.with_losses(losses)(J), method(J @ J.T, losses) @ J)
