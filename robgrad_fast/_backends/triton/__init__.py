@@ -1,13 +1,13 @@
 """The Triton back end. A step is two launches, and for p ≤ 64 the host never waits for them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from ..._arguments import FLOAT_DTYPES, check_gram, tasks_and_device
+from ..._arguments import check_gram, tasks_and_device
 from ..._types import (
     AVERAGES,
     AutoProblem,
@@ -19,16 +19,33 @@ from ..._types import (
     Out,
     RobGradResult,
 )
+from ..._warnings import warn
 from ..backend import Backend, SimplexProblem
 from ..portable import PortableBackend
-from . import auto, combine, solve, tree
-from .launch import INTERPRETED, driver_fault, launch, multiprocessors
-from .parts import MOST_PROGRAMS, Part, Parts
-from .shapes import MOST_TASKS, padded, shape_for, solver_warps
+from . import auto, solve
+from .launch import INTERPRETED, CompileError, driver_fault, launch
+from .parts import Part, describe
+from .plans import combine_plan, gram_plan, solver_variant
+from .shapes import MOST_TASKS
 from .small import NO_PROBLEM, SmallOperands
 
-_DTYPES = dict(zip(FLOAT_DTYPES, (tl.float32, tl.float64, tl.bfloat16, tl.float16), strict=True))
-_COMBINE_PROGRAMS = 32  # per multiprocessor: more than fit, so that early finishers find work
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _falling_back(method: _Method) -> _Method:
+    """If a kernel does not compile, the "torch" back end starts again. `out` is still unwritten."""
+
+    @functools.wraps(method)
+    def call(self: "TritonBackend", *arguments: Any) -> Any:
+        try:
+            return method(self, *arguments)
+        except CompileError as error:
+            if (message := str(error)) not in self._reported:
+                warn(f"robgrad_fast: {message}. Using backend 'torch', which is slower and waits")
+                self._reported.add(message)
+        return getattr(self._general, method.__name__)(*arguments)
+
+    return cast(_Method, call)
 
 
 class TritonBackend(Backend):
@@ -38,32 +55,37 @@ class TritonBackend(Backend):
         """Without `fused` the QP gets a launch of its own, to measure what fusion gains."""
         self._fused = fused
         self._general = PortableBackend()
+        self._reported: set[str] = set()
 
     def check_device(self, device: torch.device) -> None:
         if reason := _refusal(device):
             raise ValueError(f"backend 'triton' cannot run on tensors on device {device}: {reason}")
 
+    @_falling_back
     def gram(self, J: Jacobian) -> Tensor:
         tasks, device = tasks_and_device(J)
         if tasks > MOST_TASKS or device is None:
             return self._general.gram(J)
-        operands = Parts(J, device, reads=True, writes=False)
-        return _gram(operands.parts, tasks, None)
+        parts, _, _alive = describe(J, device, None, False)
+        return _gram(parts, tasks, device)[0]
 
+    @_falling_back
     def combine(self, J: Jacobian, weights: Tensor, out: Out) -> Direction:
         tasks, device = tasks_and_device(J)
         if device is None:
             return self._general.combine(J, weights, out)
         weights = SmallOperands(device).as_float64("weights", weights, (tasks,))
-        operands = Parts(J, device, out, reads=False, writes=True)
-        _combine(operands.parts, weights, skips_zeros=False)
-        return operands.direction
+        parts, direction, _alive = describe(J, device, out, True)
+        _combine(parts, tasks, device, weights, None)
+        return direction
 
+    @_falling_back
     def simplex_qp(self, gram: Tensor, problem: SimplexProblem) -> Tensor:
         if len(gram) > MOST_TASKS:
             return self._general.simplex_qp(gram, problem)
         return _simplex_qp(gram, problem)[0]
 
+    @_falling_back
     def barrier_qp(self, gram: Tensor, phi: Tensor) -> BarrierResult:
         tasks, device = len(gram), gram.device
         if tasks > MOST_TASKS:
@@ -73,6 +95,7 @@ class TritonBackend(Backend):
         _solve(solve.barrier_kernel, gram, *result, tasks, *small.of("phi", phi, (tasks - 1,)))
         return result
 
+    @_falling_back
     def robgrad(self, J: Jacobian, problem: SimplexProblem, out: Out) -> RobGradResult:
         tasks, device = tasks_and_device(J)
         if device is None:
@@ -81,19 +104,20 @@ class TritonBackend(Backend):
             return RobGradResult(self.combine(J, weights, out), weights, zeros)
         if tasks > MOST_TASKS:
             return super().robgrad(J, problem, out)
-        operands = Parts(J, device, out, reads=True, writes=True)
+        parts, direction, _alive = describe(J, device, out, True)
         if self._fused:
             small = SmallOperands(device)
-            weights, applied = _empty(device, tasks), _empty(device, tasks)
+            weights = _empty(device, tasks)
+            applied = weights if problem.scales is None else _empty(device, tasks)
             arguments = weights, applied, 1, *small.of_problem(problem, tasks)
-            matrix = _gram(operands.parts, tasks, _Solver(solve.gram_kernel, arguments))
+            matrix, workspace = _gram(parts, tasks, device, arguments)
         else:
-            matrix = _gram(operands.parts, tasks, None)
+            matrix, workspace = _gram(parts, tasks, device)
             weights, applied = _simplex_qp(matrix, problem)
-        # Any zero among the weights came from a finite G, and so from a finite J.
-        _combine(operands.parts, applied, skips_zeros=True)
-        return RobGradResult(operands.direction, weights, matrix)
+        _combine(parts, tasks, device, applied, workspace)
+        return RobGradResult(direction, weights, matrix)
 
+    @_falling_back
     def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
         tasks, device = len(gram), gram.device
         if tasks > MOST_TASKS:
@@ -102,16 +126,17 @@ class TritonBackend(Backend):
         _solve(auto.auto_kernel, gram, tasks, *solution, *small.of_auto_problem(problem, tasks))
         return solution
 
+    @_falling_back
     def auto_robgrad(self, J: Jacobian, problem: AutoProblem, out: Out) -> AutoResult:
         tasks, device = tasks_and_device(J)
         if device is None or tasks > MOST_TASKS or not self._fused:
             return super().auto_robgrad(J, problem, out)
-        operands = Parts(J, device, out, reads=True, writes=True)
+        parts, direction, _alive = describe(J, device, out, True)
         small, solution = SmallOperands(device), _empty_solution(device, tasks)
         arguments = *solution, *small.of_auto_problem(problem, tasks)
-        matrix = _gram(operands.parts, tasks, _Solver(auto.auto_gram_kernel, arguments))
-        _combine(operands.parts, solution.weights, skips_zeros=True)
-        return AutoResult(operands.direction, solution, matrix)
+        matrix, workspace = _gram(parts, tasks, device, arguments, auto=True)
+        _combine(parts, tasks, device, solution.weights, workspace)
+        return AutoResult(direction, solution, matrix)
 
 
 def _refusal(device: torch.device) -> str | None:
@@ -124,41 +149,36 @@ def _refusal(device: torch.device) -> str | None:
     return driver_fault()
 
 
-class _Solver(NamedTuple):
-    """A kernel that forms G, and the arguments of the QP that it then solves."""
+def _gram(
+    parts: Sequence[Part],
+    tasks: int,
+    device: torch.device,
+    problem: tuple[object, ...] = (),
+    auto: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """G and the last workspace, in one launch for each dtype. The last also solves `problem`.
 
-    kernel: Any
-    arguments: tuple[Any, ...]
-
-
-def _gram(parts: Sequence[Part], tasks: int, solver: _Solver | None) -> Tensor:
-    """G, in one launch for each dtype. The last launch also runs the solver."""
-    device = parts[0].table.device
-    matrix = _empty(device, tasks, tasks)
-    no_solver = _Solver(solve.gram_kernel, (matrix, matrix, 0, *NO_PROBLEM))
-    earlier = matrix  # not read by the first launch
-    for index, part in enumerate(parts):
-        shape = shape_for(tasks, part.dtype)
-        most = min(MOST_PROGRAMS, shape.resident * multiprocessors(device))
-        programs, span = _split(part, shape.width, most)
-        # Each level of the tree is FAN_IN times smaller than the one before.
-        partials = _empty(device, programs + 2 * -(-programs // tree.FAN_IN.value), shape.rows**2)
-        if index:
-            earlier, matrix = matrix, _empty(device, tasks, tasks)
-        kernel, arguments = solver if solver and index == len(parts) - 1 else no_solver
+    The tickets are zeroed anew for every call, as a part of the table's copy or by a fill. A
+    counter that was kept between calls would be shared by graphs replayed on different streams.
+    """
+    matrix = None
+    for part in parts:
+        dtype, columns, header, blocks, read, _ = part
+        solves = problem and part is parts[-1]
+        plan = gram_plan(auto and bool(solves), tasks, dtype, columns, device)
+        variant, programs, span, words = plan
+        if header is None:
+            header = workspace = torch.zeros(words, dtype=torch.int64, device=device)
+        else:
+            workspace = torch.empty(words, dtype=torch.int64, device=device)
+        earlier, matrix = matrix, _empty(device, tasks, tasks)
+        sums = (matrix, matrix, 0) if earlier is None else (earlier, matrix, 1)
+        rest = problem if solves else (matrix, matrix, 0, *NO_PROBLEM)
         launch(
-            kernel,
-            programs,
-            device,
-            *(part.table, part.tickets, partials, earlier, matrix),
-            *(index, part.blocks, tasks, span, *part.dense, part.read_layout),
-            *arguments,
-            *(_DTYPES[part.dtype], shape.rows, shape.width, shape.narrow, shape.dots),
-            num_warps=shape.warps,
-            maxnreg=shape.registers,
-            enable_fp_fusion=False,
+            variant, programs, device, header, workspace, *sums, blocks, tasks, span, *read, *rest
         )
-    return matrix
+    assert matrix is not None
+    return matrix, workspace
 
 
 def _empty_solution(device: torch.device, tasks: int) -> AutoSolution:
@@ -175,34 +195,39 @@ def _simplex_qp(gram: Tensor, problem: SimplexProblem) -> tuple[Tensor, Tensor]:
 
 def _solve(function: Any, gram: Tensor, *arguments: Any) -> None:
     matrix = SmallOperands(gram.device).as_float64("gram", check_gram(gram), gram.shape)
-    rows = padded(len(gram))
-    options = {"num_warps": solver_warps(rows), "enable_fp_fusion": False}
-    launch(function, 1, gram.device, matrix, *arguments, rows, **options)
+    launch(solver_variant(function, len(gram)), 1, gram.device, matrix, *arguments)
 
 
-def _combine(parts: Sequence[Part], weights: Tensor, *, skips_zeros: bool) -> None:
-    most = _COMBINE_PROGRAMS * multiprocessors(weights.device)
-    for part in parts:
-        programs, span = _split(part, combine.WIDTH.value, most)
-        launch(
-            combine.combine_kernel,
-            programs,
-            weights.device,
-            *(part.table, weights, int(skips_zeros), part.blocks, len(weights), span),
-            *(*part.dense, part.write_layout, *part.out, _DTYPES[part.dtype]),
-            num_warps=combine.WARPS,
-            maxnreg=combine.REGISTERS[part.dtype.itemsize],
-            enable_fp_fusion=True,
-        )
-
-
-def _split(part: Part, tile: int, most: int) -> tuple[int, int]:
-    """The number of programs, and the columns that each one takes: whole tiles."""
-    tiles = max(1, -(-part.columns // tile))
-    each = -(-tiles // most)
-    return -(-tiles // each), each * tile
+def _combine(
+    parts: Sequence[Part],
+    tasks: int,
+    device: torch.device,
+    weights: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    """`workspace` is that of the launch which gave the weights, if one did. A zero among them then
+    came from a finite G, and so from a finite J, whose row can be skipped."""
+    skips_zeros = int(workspace is not None)
+    # The direction may overwrite J, so every kernel must have compiled before the first runs.
+    for runs in (False, True) if len(parts) > 1 else (True,):
+        for dtype, columns, header, blocks, _, write in parts:
+            variant, programs, span, _ = combine_plan(dtype, columns, device)
+            if header is None:  # not read, but it must have the table's dtype
+                header = weights.view(torch.int64) if workspace is None else workspace
+            launch(
+                variant,
+                programs * runs,
+                device,
+                header,
+                weights,
+                skips_zeros,
+                blocks,
+                tasks,
+                span,
+                *write,
+            )
 
 
 def _empty(device: torch.device, *shape: int) -> Tensor:
     """Torch's allocator keeps streams and graphs apart, so no workspace is shared."""
-    return torch.empty(shape, dtype=torch.float64, device=device)
+    return torch.empty(*shape, dtype=torch.float64, device=device)

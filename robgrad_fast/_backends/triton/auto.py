@@ -9,9 +9,10 @@ import triton.language as tl
 
 from ...reference import _auto as rule
 from .active_set import diagonal_of, minimize
+from .gram import program_gram
 from .launch import kernel
-from .solve import program_gram, store_gram
-from .tree import sum_over_programs
+from .pivoting import try_simplex
+from .tree import split_workspace, store_gram, sum_over_programs
 from .values import all_finite, load_gram, read
 
 _DECAY = tl.constexpr(rule.DECAY)
@@ -29,9 +30,8 @@ _LENGTH_RATE = tl.constexpr(rule.LENGTH_RATE)
 
 @kernel
 def auto_gram_kernel(
-    table,
-    tickets,
-    partials,
+    header,
+    workspace,
     earlier,
     gram,
     resumes: tl.int32,
@@ -55,18 +55,24 @@ def auto_gram_kernel(
     scale: tl.int64,
     scale_form: tl.int64,
     DTYPE: tl.constexpr,
-    P: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     NARROW: tl.constexpr,
     DOTS: tl.constexpr,
+    P: tl.constexpr,
 ):
     dense = address, row_bytes.to(tl.int64), stride, size, dense_layout
-    total = program_gram(table, blocks, tasks, span, dense, DTYPE, P, WIDTH, NARROW, DOTS)
-    total, holder = sum_over_programs(total, partials, tickets, tasks)
+    table, partials = split_workspace(header, workspace)
+    totals = program_gram(
+        table, blocks, tasks, span, dense, DTYPE, HEIGHT, STRIPS, WIDTH, NARROW, DOTS
+    )
+    triangle, holder = sum_over_programs(totals, STRIPS, partials, header, tasks)
     if holder:
-        matrix = store_gram(total, earlier, resumes, gram, tasks)
+        store_gram(triangle, earlier, resumes, gram, tasks, P)
         operands = losses, losses_form, priority, priority_form, scale, scale_form
-        _solve_auto(matrix, tasks, weights, new_averages, new_length, averages, length, operands)
+        state = new_averages, new_length, averages, length
+        _solve_auto(gram, tasks, weights, state, operands, P)
 
 
 @kernel
@@ -86,22 +92,23 @@ def auto_kernel(
     scale_form: tl.int64,
     P: tl.constexpr,
 ):
-    matrix = load_gram(gram, tasks, P)
     operands = losses, losses_form, priority, priority_form, scale, scale_form
-    _solve_auto(matrix, tasks, weights, new_averages, new_length, averages, length, operands)
+    state = new_averages, new_length, averages, length
+    _solve_auto(gram, tasks, weights, state, operands, P)
 
 
 @triton.jit
-def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length, operands):
+def _solve_auto(gram_at, tasks, weights, state, operands, P: tl.constexpr):
+    new_averages, new_length, averages, length = state
     losses_at, losses_form, priority_at, priority_form, scale_at, scale_form = operands
-    index = tl.arange(0, gram.shape[0])
+    index = tl.arange(0, P)
     valid = index < tasks
     # `tl.maximum` would round a bare constant to float32.
     one, count = tl.full((), 1, tl.float64), tasks.to(tl.float64)
     losses = tl.abs(read(losses_at, losses_form, index, valid, one))
     priority = tl.where(valid, read(priority_at, priority_form, index, valid, one), 0)
     gradient_scale = read(scale_at, scale_form, 0, tasks > 0, one)
-    gram = gram / (gradient_scale * gradient_scale)
+    gram = load_gram(gram_at, tasks, P) * (1 / (gradient_scale * gradient_scale))
     squares = diagonal_of(gram)
     norms = tl.sqrt(squares)
 
@@ -126,7 +133,8 @@ def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length
 
     finite = all_finite(gram, losses + norms)
     previous = tl.load(old, valid, other=0)
-    shares = _solve_shares(scaled_gram, remaining, priority, previous, count, valid, finite)
+    source = gram_at, tasks, tl.where(valid, inverse_scales / gradient_scale, 0)
+    shares = _solve_shares(scaled_gram, source, remaining, priority, previous, finite)
     stretch = mean_length * tl.sum(priority, 0) / count / _direction_length(scaled_gram, shares)
     stretched = stretch * shares * inverse_scales
     tl.store(new, count * shares, valid)
@@ -146,19 +154,25 @@ def _track(values, old, new, tasks, valid):
 
 
 @triton.jit
-def _solve_shares(scaled_gram, remaining, priority, previous, count, valid, finite):
+def _solve_shares(scaled_gram, source, remaining, priority, previous, finite):
+    """`source` has G's address and size, and the factors that turn it into `scaled_gram`."""
+    gram_at, tasks, units = source
     index = tl.arange(0, scaled_gram.shape[0])
+    valid, count = index < tasks, tasks.to(tl.float64)
     anchor = previous * _MOMENTUM + priority * (1 - _MOMENTUM) / (tl.sum(priority, 0) / count)
     anchor /= tl.sum(anchor, 0)
     demands = priority * tl.exp(tl.log(remaining) * _DEMAND_POWER)
     demands *= _quadratic_form(scaled_gram, anchor) / tl.sum(anchor * demands, 0)
 
-    identity = ((index[:, None] == index[None, :]) & valid[:, None]).to(tl.float64)
-    hessian = scaled_gram + 2 * identity * _BETA
     linear = tl.where(valid, -demands - 2 * anchor * _BETA, 0)
-    shares = tl.full(index.shape, float("nan"), tl.float64)
-    if finite & all_finite(hessian, linear):
-        shares = minimize(hessian, linear, 0.0, anchor, valid, True)[0]
+    one = tl.full((), 1, tl.float64)
+    shares, solved = try_simplex(gram_at, tasks, one, units, 2 * one * _BETA, linear, False)
+    if ~(solved & finite):
+        identity = ((index[:, None] == index[None, :]) & valid[:, None]).to(tl.float64)
+        hessian = scaled_gram + 2 * identity * _BETA
+        shares = tl.full(index.shape, float("nan"), tl.float64)
+        if finite & all_finite(hessian, linear):
+            shares = minimize(hessian, linear, 0.0, anchor, valid, True)[0]
     return shares
 
 

@@ -1,7 +1,9 @@
 """Device functions for G = JJᵀ.
 
-Each program streams its span of columns into a float64 (P, P) matrix, where P is p rounded up to a
-power of two. `DOTS`, chosen in shapes.py, says how a tile's products are formed:
+Each program streams its span of columns into float64 sums. J's rows are cut into strips of one
+height, a power of two, and G into the square blocks on and below its diagonal, row by row. So 40
+rows cost 6 blocks of 16 × 16, where one padded block would cost 16. `DOTS`, chosen in shapes.py,
+says how a tile's products are formed:
 
     0       for few rows: each thread multiplies the pairs of rows in its own columns
     1       all warps share one `tl.dot`
@@ -15,26 +17,57 @@ from . import tiles
 
 # Flush to float64 after this many tiles, so that rounding does not grow with n.
 _FLUSH = tl.constexpr(32)
+_FLOAT64_TILES = tl.constexpr(256)
 
 
 @triton.jit
-def span_gram(
+def program_gram(
     table,
     blocks,
     tasks,
-    first,
-    last,
+    span,
     dense,
     DTYPE: tl.constexpr,
-    P: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     NARROW: tl.constexpr,
     DOTS: tl.constexpr,
 ):
-    """A matrix whose symmetric part is the Gram matrix of the columns [first, last)."""
+    """`span_gram` of this program's `span` columns."""
+    first = tl.program_id(0).to(tl.int64) * span
+    last = first + span
+    totals = _zeros(STRIPS, (HEIGHT, HEIGHT), tl.float64)
+    source = table, blocks, tasks, dense
+    if DTYPE.is_fp64():
+        # There is no wider type to flush to, so a third level of sums keeps each of them short.
+        while first < last:
+            end = tl.minimum(first + _FLOAT64_TILES * WIDTH, last)
+            part = _zeros(STRIPS, (HEIGHT, HEIGHT), tl.float64)
+            part = span_gram(part, source, first, end, DTYPE, STRIPS, WIDTH, NARROW, DOTS)
+            totals = _added(totals, part)
+            first = end
+    else:
+        totals = span_gram(totals, source, first, last, DTYPE, STRIPS, WIDTH, NARROW, DOTS)
+    return totals
+
+
+@triton.jit
+def span_gram(
+    totals,
+    jacobian,
+    first,
+    last,
+    DTYPE: tl.constexpr,
+    STRIPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    NARROW: tl.constexpr,
+    DOTS: tl.constexpr,
+):
+    """Adds the columns [first, last). Of a block on G's diagonal, the symmetric part counts."""
+    HEIGHT: tl.constexpr = totals[0].shape[0]
+    table, blocks, tasks, dense = jacobian
     address, row_bytes, stride, size, dense_layout = dense
-    rows = tl.arange(0, P)
-    total = tl.zeros((P, P), tl.float64)
     block = tiles.block_at(table, blocks, first)
     more = first < last
     while more:
@@ -46,25 +79,33 @@ def span_gram(
         split = tl.maximum(tl.where(layout == tiles.ALIGNED, end // WIDTH * WIDTH, 0), begin)
         column = tl.where(layout == tiles.STRIDED, split, end)
         if DOTS == 0:
-            total = _pairs(total, source, begin, split, DTYPE, WIDTH, tiles.ALIGNED)
-            total = _pairs(total, source, split, column, DTYPE, WIDTH, tiles.CONSECUTIVE)
+            total = _pairs(totals[0], source, begin, split, DTYPE, WIDTH, tiles.ALIGNED)
+            totals = (_pairs(total, source, split, column, DTYPE, WIDTH, tiles.CONSECUTIVE),)
         else:
-            total = _dots(total, source, begin, split, DTYPE, WIDTH, DOTS, tiles.ALIGNED)
-            total = _dots(total, source, split, column, DTYPE, NARROW, DOTS, tiles.CONSECUTIVE)
+            totals = _dots(totals, source, begin, split, DTYPE, STRIPS, WIDTH, DOTS, tiles.ALIGNED)
+            totals = _dots(
+                totals, source, split, column, DTYPE, STRIPS, NARROW, DOTS, tiles.CONSECUTIVE
+            )
         while column < end:
-            starts, present = _starts(source, rows, DTYPE, tiles.STRIDED)
             columns = column + tl.arange(0, NARROW)
-            offsets = tiles.strided_offsets(table, entry, blocks, tasks, rows, columns, stride)
-            mask = present[:, None] & (columns < end)[None, :]
-            tile = tl.load(starts[:, None] + offsets, mask, other=0)
+            tile = ()
+            for strip in tl.static_range(STRIPS):
+                rows = tl.arange(strip * HEIGHT, (strip + 1) * HEIGHT)
+                starts, present = _starts(source, rows, DTYPE, tiles.STRIDED)
+                offsets = tiles.strided_offsets(
+                    table, entry, blocks, tasks, rows[:, None], columns[None, :], stride
+                )
+                mask = present[:, None] & (columns < end)[None, :]
+                tile += (tl.load(starts[:, None] + offsets, mask, other=0),)
             if DOTS == 0:
-                values = tiles.widen(tile)
-                total += tl.sum(values[:, None, :] * values[None, :, :], 2).to(tl.float64)
+                values = tiles.widen(tile[0])
+                products = tl.sum(values[:, None, :] * values[None, :, :], 2)
+                totals = (totals[0] + products.to(tl.float64),)
             else:
-                total += _flushed(_half_products(tile, DOTS))
+                totals = _added(totals, _flushed(_half_products(tile, DOTS)))
             column += NARROW
         block += 1
-    return total
+    return totals
 
 
 @triton.jit
@@ -130,31 +171,43 @@ def _add_pairs(sums, rows, offsets, column, end, AXIS: tl.constexpr, LAYOUT: tl.
 
 @triton.jit
 def _dots(
-    total,
+    totals,
     source,
     column,
     end,
     DTYPE: tl.constexpr,
+    STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     DOTS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ):
     """Adds consecutive columns. The next tile is always in flight while this one is multiplied."""
-    P: tl.constexpr = total.shape[0]
+    HEIGHT: tl.constexpr = totals[0].shape[0]
     if column < end:
-        starts, present = _starts(source, tl.arange(0, P), DTYPE, LAYOUT)
-        tile = _load(starts, present, column, end, WIDTH, LAYOUT)
+        strips = ()
+        for strip in tl.static_range(STRIPS):
+            rows = tl.arange(strip * HEIGHT, (strip + 1) * HEIGHT)
+            strips += (_starts(source, rows, DTYPE, LAYOUT),)
+        tile = _load_tile(strips, column, end, WIDTH, LAYOUT)
         while column < end:
             run_end = tl.minimum(column + _FLUSH * WIDTH, end)
-            shape: tl.constexpr = (P, P) if DOTS == 1 else (DOTS, P, P)
-            sums = tl.zeros(shape, tl.float64 if DTYPE.is_fp64() else tl.float32)
+            shape: tl.constexpr = (HEIGHT, HEIGHT) if DOTS == 1 else (DOTS, HEIGHT, HEIGHT)
+            sums = _zeros(STRIPS, shape, tl.float64 if DTYPE.is_fp64() else tl.float32)
             while column < run_end:
                 column += WIDTH
-                upcoming = _load(starts, present, column, end, WIDTH, LAYOUT)
-                sums += _half_products(tile, DOTS)
+                upcoming = _load_tile(strips, column, end, WIDTH, LAYOUT)
+                sums = _added(sums, _half_products(tile, DOTS))
                 tile = upcoming
-            total += _flushed(sums)
-    return total
+            totals = _added(totals, _flushed(sums))
+    return totals
+
+
+@triton.jit
+def _load_tile(strips, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexpr):
+    tile = ()
+    for i in tl.static_range(len(strips)):
+        tile += (_load(strips[i][0], strips[i][1], column, end, WIDTH, LAYOUT),)
+    return tile
 
 
 @triton.jit
@@ -178,27 +231,35 @@ def _load(starts, present, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexp
 
 @triton.jit
 def _half_products(tile, DOTS: tl.constexpr):
-    """`DOTS` matrices. The symmetric part of their sum is half of tile × tileᵀ.
+    """For each block of tile × tileᵀ, `DOTS` matrices that add up to half of it.
 
     Tensor cores round towards zero, which biases a sum of 64 squares by about 5e-7, so they are
     given no more. Halving the result stops the compiler from folding the running sum into the dot.
     """
-    values = tiles.widen(tile)
-    if DOTS > 1:
-        values = tl.reshape(values, (tile.shape[0], DOTS, tile.shape[1] // DOTS))
-        values = tl.permute(values, (1, 0, 2))
-    if tile.dtype.is_fp32():
-        # Tensor cores keep 11 bits. With x = h + l, xxᵀ is the symmetric part of hhᵀ + 2hlᵀ to
-        # within llᵀ ≤ 2⁻²²: two dots, where "tf32x3" takes three.
-        bits = values.to(tl.int32, bitcast=True)
-        high = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        # They share their registers. The small one goes first, where its rounding does no harm.
-        products = _dot(high, high, _dot(high, 2 * (values - high), None, "tf32"), "tf32")
-    elif tile.dtype.is_fp64():
-        products = _dot(values, values, None, "ieee")
-    else:
-        products = _dot(values, values, None, "tf32")  # both 16-bit types fit in those 11 bits
-    return 0.5 * products
+    highs, lows, halves = (), (), ()
+    for a in tl.static_range(len(tile)):
+        values = tiles.widen(tile[a])
+        if DOTS > 1:
+            values = tl.reshape(values, (values.shape[0], DOTS, values.shape[1] // DOTS))
+            values = tl.permute(values, (1, 0, 2))
+        high = values
+        if tile[a].dtype.is_fp32():
+            # Tensor cores keep 11 bits, which hold both 16-bit types. With x = h + l, xy is
+            # hh' + hl' + lh' to within 2⁻²². On the diagonal the last two mirror each other.
+            bits = values.to(tl.int32, bitcast=True)
+            high = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+            lows += (values - high,)
+        highs += (high,)
+        for b in tl.static_range(a + 1):
+            if tile[a].dtype.is_fp32():
+                # The small terms go first, where their rounding does no harm.
+                small = _dot(high, lows[b], None, "tf32")
+                small = 2 * small if a == b else _dot(lows[a], highs[b], small, "tf32")
+                products = _dot(high, highs[b], small, "tf32")
+            else:
+                products = _dot(high, highs[b], None, "ieee" if high.dtype.is_fp64() else "tf32")
+            halves += (0.5 * products,)
+    return halves
 
 
 @triton.jit
@@ -212,6 +273,24 @@ def _dot(left, right, start, PRECISION: tl.constexpr):
 
 @triton.jit
 def _flushed(halves):
-    if len(halves.shape) == 3:
-        halves = tl.sum(halves, 0)
-    return 2 * halves.to(tl.float64)
+    blocks = ()
+    for i in tl.static_range(len(halves)):
+        half = tl.sum(halves[i], 0) if len(halves[i].shape) == 3 else halves[i]
+        blocks += (2 * half.to(tl.float64),)
+    return blocks
+
+
+@triton.jit
+def _zeros(STRIPS: tl.constexpr, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
+    blocks = ()
+    for _ in tl.static_range(STRIPS * (STRIPS + 1) // 2):
+        blocks += (tl.zeros(SHAPE, DTYPE),)
+    return blocks
+
+
+@triton.jit
+def _added(blocks, others):
+    sums = ()
+    for i in tl.static_range(len(blocks)):
+        sums += (blocks[i] + others[i],)
+    return sums

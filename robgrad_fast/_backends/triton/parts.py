@@ -7,67 +7,59 @@ from torch import Tensor
 
 from ..._extension import _C
 from ..._transfer import upload
-from ..._types import Jacobian, Out
-from . import tiles
+from ..._types import Direction, Jacobian, Out
+from . import tiles, tree
 
-MOST_PROGRAMS = 2048  # of the Gram kernel
-_TICKETS = 128  # counters for its tree, which then has 64 + 2 + 1 groups
+TICKETS: int = tree.TICKETS.value
+_ALIGNED, _CONSECUTIVE, _STRIDED = (
+    layout.value for layout in (tiles.ALIGNED, tiles.CONSECUTIVE, tiles.STRIDED)
+)
 
 
 class Part(NamedTuple):
     """The parameters of one dtype. The format is described in tiles.py."""
 
     dtype: torch.dtype
-    tickets: Tensor
-    table: Tensor
-    blocks: int
     columns: int
-    # A dense J has no blocks, but an address, a row stride in bytes, a column stride and a size.
-    dense: tuple[int, int, int, int] = (0, 0, 0, 0)
-    read_layout: int = 0
-    write_layout: int = 0
-    out: tuple[int, int] = (0, 0)  # its address and stride
+    header: Tensor | None  # the tickets and then the table. A dense J has neither.
+    blocks: int
+    # A dense J's address, row stride in bytes, column stride, size and layout.
+    read: tuple[int, ...] = (0,) * 5
+    # The same, with the layout that it shares with the direction, whose address and stride follow.
+    write: tuple[int, ...] = (0,) * 7
 
 
-class Parts:
-    """Checks J and `out`, and keeps alive all that the parts point to.
-
-    The tickets are zeroed anew for every call, as a part of the table's copy or by a fill. A
-    counter that was kept between calls would be shared by graphs replayed on different streams.
-    """
-
-    def __init__(
-        self, J: Jacobian, device: torch.device, out: Out = None, *, reads: bool, writes: bool
-    ) -> None:
-        self._J = J.resolve_neg() if isinstance(J, Tensor) else J
-        self._operands = _C.Operands(self._J)
-        self.direction = self._operands.direction(out) if writes else []
-        if isinstance(self._J, Tensor):
-            self.parts = [_dense(self._J, self.direction, reads)]
-        else:
-            tables = self._operands.tables(tiles.GRAIN)
-            self.parts = [_listed(*table, device) for table in tables]
-            self.parts = self.parts or [_dense(torch.empty(0, 0, device=device), [], reads)]
+def describe(
+    J: Jacobian, device: torch.device, out: Out, writes: bool
+) -> tuple[list[Part], Direction, object]:
+    """Checks J and `out`. Returns the parts, the direction, and what keeps their memory alive."""
+    if isinstance(J, Tensor):
+        J = J.resolve_neg() if J.is_neg() else J
+        operands = _C.Operands(J)
+        direction = operands.direction(out) if writes else []
+        return [_dense(J, direction)], direction, operands
+    operands = _C.Operands(J)
+    direction = operands.direction(out) if writes else []
+    parts = [_listed(*table, device) for table in operands.tables(tiles.GRAIN)]
+    return parts or [Part(torch.float32, 0, None, 0)], direction, operands
 
 
 def _listed(
     dtype: torch.dtype, blocks: int, columns: int, table: bytes, device: torch.device
 ) -> Part:
-    words = torch.frombuffer(bytearray(8 * _TICKETS) + table, dtype=torch.int64)
-    words = upload(words, device)
-    return Part(dtype, words, words[_TICKETS:], blocks, columns)
+    words = torch.frombuffer(bytearray(8 * TICKETS) + table, dtype=torch.int64)
+    return Part(dtype, columns, upload(words, device), blocks)
 
 
-def _dense(J: Tensor, direction: object, reads: bool) -> Part:
-    tickets = (torch.zeros if reads else torch.empty)(_TICKETS, dtype=torch.int64, device=J.device)
-    address, size, stride = J.data_ptr(), J.shape[1], J.stride(1)
-    row_bytes = J.stride(0) * J.element_size() if len(J) > 1 else 0
-    layout = _layout(address | row_bytes, stride)
-    out = (direction.data_ptr(), direction.stride(0)) if isinstance(direction, Tensor) else (0, 1)
-    dense = address, row_bytes, stride, size
-    return Part(J.dtype, tickets, tickets, 0, size, dense, layout, max(layout, _layout(*out)), out)
-
-
-def _layout(address: int, stride: int) -> int:
-    layout = tiles.STRIDED if stride != 1 else tiles.CONSECUTIVE if address % 16 else tiles.ALIGNED
-    return int(layout.value)
+def _dense(J: Tensor, direction: Direction) -> Part:
+    address, dtype, (tasks, size), (row_stride, stride) = J.data_ptr(), J.dtype, J.shape, J.stride()
+    row_bytes = row_stride * dtype.itemsize if tasks > 1 else 0
+    layout = _STRIDED if stride != 1 else _CONSECUTIVE if (address | row_bytes) % 16 else _ALIGNED
+    read = address, row_bytes, stride, size, layout
+    if not isinstance(direction, Tensor):
+        return Part(dtype, size, None, 0, read)
+    target, (step,) = direction.data_ptr(), direction.stride()
+    shared = _STRIDED if step != 1 else layout or (_CONSECUTIVE if target % 16 else _ALIGNED)
+    return Part(
+        dtype, size, None, 0, read, (address, row_bytes, stride, size, shared, target, step)
+    )

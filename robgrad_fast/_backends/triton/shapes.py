@@ -9,16 +9,23 @@ from typing import NamedTuple
 import torch
 
 MOST_TASKS = 64  # that one program can hold
+# As in the fused launch, so that a solver sums in the same order in a launch of its own.
+SOLVER_WARPS = 4
 _REGISTERS = 1 << 16  # of a multiprocessor, on every supported GPU
 
 
 class Shape(NamedTuple):
-    rows: int  # the tasks, padded
+    height: int  # of a strip of J's rows
+    strips: int
     width: int
     narrow: int  # the width where loads take more registers: if strided, or for dots unaligned
     dots: int  # decides how the products are formed: see gram.py
     warps: int
     resident: int  # programs on one multiprocessor
+
+    @property
+    def rows(self) -> int:
+        return self.height * self.strips
 
     @property
     def registers(self) -> int:
@@ -30,33 +37,30 @@ def padded(tasks: int) -> int:
     return max(2, 1 << (tasks - 1).bit_length())
 
 
-def solver_warps(rows: int) -> int:
-    """One warp needs no barriers, but a large matrix needs the registers of more."""
-    return {32: 4, 64: 8}.get(rows, 1)
-
-
 _SINGLE = (
-    Shape(2, 2048, 256, 0, 4, 4),
-    Shape(4, 1024, 128, 0, 4, 4),
-    Shape(8, 512, 32, 0, 4, 3),
-    Shape(16, 256, 128, 4, 4, 2),
-    Shape(32, 128, 64, 4, 4, 2),
-    Shape(64, 64, 32, 1, 4, 2),
+    Shape(2, 1, 2048, 256, 0, 4, 4),
+    Shape(4, 1, 1024, 128, 0, 4, 4),
+    Shape(8, 1, 512, 32, 0, 4, 3),
+    Shape(16, 1, 256, 128, 4, 4, 2),
+    Shape(32, 1, 128, 64, 4, 4, 2),
+    Shape(16, 3, 128, 64, 4, 4, 2),
+    Shape(16, 4, 64, 64, 4, 4, 2),
 )
 _HALF = (
-    Shape(2, 2048, 256, 0, 4, 4),
-    Shape(4, 1024, 128, 0, 4, 4),
-    Shape(8, 1024, 32, 0, 4, 2),
-    Shape(16, 256, 128, 4, 4, 2),
-    Shape(32, 128, 64, 4, 4, 2),
-    Shape(64, 64, 64, 1, 4, 2),
+    Shape(2, 1, 2048, 256, 0, 4, 4),
+    Shape(4, 1, 1024, 128, 0, 4, 4),
+    Shape(8, 1, 1024, 32, 0, 4, 2),
+    Shape(16, 1, 256, 128, 4, 4, 2),
+    Shape(32, 1, 128, 64, 4, 4, 2),
+    Shape(16, 3, 128, 64, 4, 4, 2),
+    Shape(64, 1, 64, 64, 1, 4, 2),
 )
 _DOUBLE = (
-    Shape(2, 1024, 256, 0, 4, 4),
-    Shape(4, 512, 128, 0, 4, 2),
-    Shape(16, 64, 64, 1, 4, 2),
-    Shape(32, 32, 32, 1, 4, 2),
-    Shape(64, 16, 16, 1, 8, 1),
+    Shape(2, 1, 1024, 256, 0, 4, 4),
+    Shape(4, 1, 512, 128, 0, 4, 2),
+    Shape(16, 1, 64, 64, 1, 4, 2),
+    Shape(32, 1, 32, 32, 1, 4, 2),
+    Shape(64, 1, 16, 16, 1, 8, 1),
 )
 SHAPES = {
     torch.float32: _SINGLE,

@@ -8,20 +8,19 @@ import triton
 import triton.language as tl
 
 from .active_set import INFINITY, any_of, column_of, diagonal_of, minimize
-from .gram import span_gram
+from .gram import program_gram
 from .launch import kernel
-from .tree import sum_over_programs
-from .values import all_finite, cells_of, load_gram, read, symmetric
+from .pivoting import try_simplex
+from .tree import split_workspace, store_gram, sum_over_programs
+from .values import all_finite, load_gram, read
 
-_FLOAT64_TILES = tl.constexpr(256)
 _RIDGE = tl.constexpr(1e-4)  # of the trace, when the barrier's constraints conflict
 
 
 @kernel
 def gram_kernel(
-    table,
-    tickets,
-    partials,
+    header,
+    workspace,
     earlier,  # the Gram matrix of the parameters of other dtypes, if `resumes`
     gram,
     resumes: tl.int32,
@@ -49,61 +48,25 @@ def gram_kernel(
     alpha_value: tl.float64,
     beta_value: tl.float64,
     DTYPE: tl.constexpr,
-    P: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     NARROW: tl.constexpr,
     DOTS: tl.constexpr,
+    P: tl.constexpr,
 ):
     dense = address, row_bytes.to(tl.int64), stride, size, dense_layout
-    total = program_gram(table, blocks, tasks, span, dense, DTYPE, P, WIDTH, NARROW, DOTS)
-    total, holder = sum_over_programs(total, partials, tickets, tasks)
+    table, partials = split_workspace(header, workspace)
+    totals = program_gram(
+        table, blocks, tasks, span, dense, DTYPE, HEIGHT, STRIPS, WIDTH, NARROW, DOTS
+    )
+    triangle, holder = sum_over_programs(totals, STRIPS, partials, header, tasks)
     if holder:
-        matrix = store_gram(total, earlier, resumes, gram, tasks)
+        store_gram(triangle, earlier, resumes, gram, tasks, P)
         if solves != 0:
             vectors = losses, losses_form, previous, previous_form, scales, scales_form
             coefficients = alpha, alpha_form, beta, beta_form, alpha_value, beta_value
-            _solve_simplex(matrix, weights, applied, tasks, vectors, coefficients)
-
-
-@triton.jit
-def program_gram(
-    table,
-    blocks,
-    tasks,
-    span,
-    dense,
-    DTYPE: tl.constexpr,
-    P: tl.constexpr,
-    WIDTH: tl.constexpr,
-    NARROW: tl.constexpr,
-    DOTS: tl.constexpr,
-):
-    """The Gram matrix of this program's `span` columns."""
-    first = tl.program_id(0).to(tl.int64) * span
-    last = first + span
-    if DTYPE.is_fp64():
-        # There is no wider type to flush to, so a third level of sums keeps each of them short.
-        total = tl.zeros((P, P), tl.float64)
-        while first < last:
-            end = tl.minimum(first + _FLOAT64_TILES * WIDTH, last)
-            total += span_gram(
-                table, blocks, tasks, first, end, dense, DTYPE, P, WIDTH, NARROW, DOTS
-            )
-            first = end
-    else:
-        total = span_gram(table, blocks, tasks, first, last, dense, DTYPE, P, WIDTH, NARROW, DOTS)
-    return total
-
-
-@triton.jit
-def store_gram(total, earlier, resumes, gram, tasks):
-    """Stores and returns G: `total`, plus `earlier` if the launch `resumes`."""
-    cells, inside = cells_of(tasks, total.shape[0])
-    matrix = symmetric(total) + tl.load(earlier + cells, inside & (resumes != 0), other=0)
-    # 0 × infinity in the padding is NaN.
-    matrix = tl.where(inside, matrix, 0)
-    tl.store(gram + cells, matrix, inside)
-    return matrix
+            _solve_simplex(gram, weights, applied, tasks, vectors, coefficients, P, True)
 
 
 @kernel
@@ -126,17 +89,18 @@ def simplex_kernel(
     beta_value: tl.float64,
     P: tl.constexpr,
 ):
-    matrix = load_gram(gram, tasks, P)
     vectors = losses, losses_form, previous, previous_form, scales, scales_form
     coefficients = alpha, alpha_form, beta, beta_form, alpha_value, beta_value
-    _solve_simplex(matrix, weights, applied, tasks, vectors, coefficients)
+    _solve_simplex(gram, weights, applied, tasks, vectors, coefficients, P, False)
 
 
 @triton.jit
-def _solve_simplex(gram, weights, applied, tasks, vectors, coefficients):
+def _solve_simplex(
+    gram, weights, applied, tasks, vectors, coefficients, P: tl.constexpr, SYMMETRIC: tl.constexpr
+):
     losses_at, losses_form, previous_at, previous_form, scales_at, scales_form = vectors
     alpha_at, alpha_form, beta_at, beta_form, alpha_value, beta_value = coefficients
-    index = tl.arange(0, gram.shape[0])
+    index = tl.arange(0, P)
     valid = index < tasks
     one = tl.full((), 1, tl.float64)
     scales = read(scales_at, scales_form, index, valid, one)
@@ -147,19 +111,22 @@ def _solve_simplex(gram, weights, applied, tasks, vectors, coefficients):
     beta = read(beta_at, beta_form, 0, tasks > 0, tl.full((), beta_value, tl.float64))
 
     units = 1 / scales
-    hessian = alpha * (gram * units[:, None] * units[None, :])
-    hessian += tl.where((index[:, None] == index[None, :]) & valid[:, None], 2 * beta, 0)
     # A constant added to every loss changes nothing, but would use up digits.
     regrets = tl.max(tl.where(valid, losses, -INFINITY), 0) - losses
     linear = tl.where(valid, regrets - 2 * beta * previous, 0)
 
-    solution = tl.full(index.shape, float("nan"), tl.float64)
-    if all_finite(hessian, linear) & (alpha >= 0) & (beta >= 0):
-        if (alpha == 0) & (beta == 0):
-            worst = (valid & (regrets == 0)).to(tl.float64)
-            solution = worst / tl.sum(worst, 0)
-        else:
-            solution = minimize(hessian, linear, 0.0, previous, valid, True)[0]
+    solution, solved = try_simplex(gram, tasks, alpha, units, 2 * beta, linear, SYMMETRIC)
+    legal = (alpha >= 0) & (beta >= 0)
+    if ~(solved & legal):
+        hessian = alpha * (load_gram(gram, tasks, P) * units[:, None] * units[None, :])
+        hessian += tl.where((index[:, None] == index[None, :]) & valid[:, None], 2 * beta, 0)
+        solution = tl.full(index.shape, float("nan"), tl.float64)
+        if all_finite(hessian, linear) & legal:
+            if (alpha == 0) & (beta == 0):
+                worst = (valid & (regrets == 0)).to(tl.float64)
+                solution = worst / tl.sum(worst, 0)
+            else:
+                solution = minimize(hessian, linear, 0.0, previous, valid, True)[0]
     tl.store(weights + index, solution, valid)
     tl.store(applied + index, solution / scales, valid)
 

@@ -74,22 +74,22 @@ def addresses_of(entry, blocks, rows, wanted, dense):
 
 @triton.jit
 def strided_offsets(table, entry, blocks, tasks, rows, columns, dense_stride):
-    """Where each of `rows` keeps each of `columns`, in elements."""
+    """Where each of `rows` keeps each of `columns`, in elements. The two broadcast."""
     listed = blocks > 0
     rows = tl.minimum(rows, tasks)
     strides = table + tl.load(entry + _STRIDES, mask=listed, other=0)
     innermost = tl.load(strides + rows, mask=listed, other=dense_stride)
     axes = tl.load(entry + _OUTER_AXES, mask=listed, other=0)
-    offsets = tl.zeros((rows.shape[0], columns.shape[0]), tl.int64)
+    offsets = 0 * innermost * columns
     axis = strides + tasks + 1
     while axes > 0:
         covered = tl.load(axis)
         steps = columns // covered
         columns -= steps * covered
-        offsets += tl.load(axis + 1 + rows)[:, None] * steps[None, :]
+        offsets += tl.load(axis + 1 + rows) * steps
         axis += tasks + 2
         axes -= 1
-    return offsets + innermost[:, None] * columns[None, :]
+    return offsets + innermost * columns
 
 
 @triton.jit

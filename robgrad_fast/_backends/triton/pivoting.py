@@ -1,0 +1,148 @@
+"""The quick solver of the QP on the simplex: pivots in float32, then refinement in float64.
+
+It minimises x·Hx/2 + c·x for H = α·diag(u)·G·diag(u) + ridge·I, in three stages:
+
+1. Guess the free coordinates from H's diagonal.
+2. Find the true ones by block principal pivoting. A tableau holds the inverse of their block of H,
+   and a coordinate enters or leaves by one rank-one update, so nothing is eliminated twice.
+3. Refine the point with float64 residuals, until the optimality conditions hold to rounding.
+
+The last test uses nothing from the tableau, so float32 can cost time but never accuracy. A problem
+that fails it is singular, ill-conditioned, degenerate or not finite, and goes to `active_set.py`.
+
+The tableau is that of the sweep operator, for H scaled to a diagonal in [1, 4). With F the free
+coordinates, its block FF is 2I − inverse. That 2I lets one formula sweep in both directions.
+"""
+
+import triton
+import triton.language as tl
+
+from . import matrix
+from .active_set import any_of
+
+_ROUNDING = tl.constexpr(2.0**-50)  # 4 ε, relative to the terms that a value was summed from
+_LEAST_PIVOT = tl.constexpr(2.0**-17)  # below this, float32 leaves too few digits to refine with
+_ROUNDS = tl.constexpr(12)  # block pivoting can cycle, and usually ends within 5
+_REFINEMENTS = tl.constexpr(8)
+
+
+@triton.jit
+def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexpr):
+    """Returns a point, and whether it is the minimiser. `gram` is G's address."""
+    P: tl.constexpr = linear.shape[0]
+    index = tl.arange(0, P)
+    valid = index < tasks
+    entries = matrix.load(gram, tasks, P, SYMMETRIC)
+    squares = tl.load(gram + index * (tasks + 1), valid, other=0)
+    diagonal = alpha * (squares * units * units) + ridge
+
+    # Powers of two scale without rounding or division. With x = normal × y, the constraint is
+    # normal·y = 1 and the shortest row's entry of `normal` is 1.
+    exponents = ((diagonal.to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1023) >> 1
+    least = tl.min(tl.where(valid, exponents, 1023), 0)
+    exponents = tl.where(valid, exponents, least)
+    factors, slope_factors = _power_of_two(-exponents), _power_of_two(-exponents - least)
+    normal = tl.where(valid, _power_of_two(least - exponents), 0).to(tl.float32)
+    pivots = tl.where(valid, diagonal * factors * factors, 1).to(tl.float32)
+    slopes = (linear * slope_factors).to(tl.float32)
+    tableau = matrix.scaled(entries, alpha * units * factors, units * factors, pivots)
+    norms = tl.sqrt_rn(pivots).to(tl.float64) * _power_of_two(exponents)
+
+    guess = _guess(pivots, normal, slopes, valid)
+    tableau, free, response, start, height, hopeful = _pivot(tableau, pivots, normal, slopes, guess)
+    point = normal.to(tl.float64) * start.to(tl.float64)
+    level_factor = _power_of_two(2 * least)
+    level = height.to(tl.float64) * level_factor
+    stiffness = tl.div_rn(1.0, tl.sum(normal * response, 0))
+
+    steps = tl.zeros((), tl.int32)
+    refining = hopeful & (steps == 0)
+    solved = steps < 0
+    while refining:
+        gradient = alpha * (units * matrix.times(entries, units * point)) + ridge * point + linear
+        residual = gradient - level
+        total = tl.sum(point, 0)
+        noise = (norms * tl.sum(norms * point, 0) + tl.abs(linear) + tl.abs(level)) * _ROUNDING
+        # Written so that NaN and infinity fail.
+        level_enough = (tl.abs(residual) <= noise) & (tl.abs(1 - total) <= _ROUNDING)
+        optimal = (point >= 0) & (residual >= -noise) & (0 * (residual + noise) == 0)
+        faults = tl.where(free & ~level_enough, 2, (valid & ~optimal).to(tl.int32))
+        worst = tl.max(faults, 0)
+        steps += 1
+        solved = worst == 0
+        refining = (worst == 2) & (steps < _REFINEMENTS)
+        if refining:
+            errors = tl.where(free, residual * slope_factors, 0).to(tl.float32)
+            step = tl.where(free, matrix.times(tableau, errors) - 2 * errors, 0)
+            rise = ((1 - total).to(tl.float32) - tl.sum(normal * step, 0)) * stiffness
+            point += normal.to(tl.float64) * (step + rise * response).to(tl.float64)
+            level += rise.to(tl.float64) * level_factor
+        else:
+            point = point / total
+    return point, solved
+
+
+@triton.jit
+def _guess(pivots, normal, slopes, valid):
+    """The free coordinates if H were diagonal, by Michelot's projection onto the simplex."""
+    response = tl.div_rn(normal, pivots)
+    free = valid
+    shrinking = tl.zeros((), tl.int32) == 0
+    while shrinking:
+        pull = 1 + tl.sum(tl.where(free, response * slopes, 0), 0)
+        kept = free & (slopes * tl.sum(tl.where(free, response * normal, 0), 0) <= pull * normal)
+        shrinking = any_of(free & ~kept)
+        free = kept
+    return free
+
+
+@triton.jit
+def _pivot(tableau, pivots, normal, slopes, guess):
+    """Swaps every coordinate that has the wrong sign, until none has.
+
+    Returns the tableau, the free coordinates, how they move with the constraint's multiplier,
+    their values, that multiplier, and whether it came to an end.
+    """
+    P: tl.constexpr = pivots.shape[0]
+    index = tl.arange(0, P)
+    free = index < 0
+    response = normal
+    values = tl.zeros((P,), tl.float32)
+    height = tl.zeros((), tl.float32)
+    swaps = _bits(guess)
+    curved = index >= 0
+    rounds = tl.zeros((), tl.int32)
+    while (swaps != 0) & (rounds < _ROUNDS):
+        while swaps != 0:
+            lowest = swaps & -swaps
+            swaps ^= lowest
+            place = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+            chosen = index == place
+            pivot = matrix.entry(tl.where(free, pivots - 2, pivots), place)
+            curved &= ~chosen | free | (pivot > _LEAST_PIVOT)
+            row = matrix.row_of(tableau, place, P) - chosen.to(tl.float32)
+            multiples = row * tl.div_rn(-1.0, pivot)
+            tableau = matrix.plus_outer(tableau, row, multiples)
+            pivots = tl.fma(row, multiples, pivots)
+            response = tl.fma(matrix.entry(response, place), multiples, response)
+            slopes = tl.fma(matrix.entry(slopes, place), multiples, slopes)
+            free ^= chosen
+        pull = 1 + tl.sum(tl.where(free, normal * slopes, 0), 0)
+        height = tl.div_rn(pull, tl.sum(tl.where(free, normal * response, 0), 0))
+        # A free coordinate's value, or the negative of a fixed one's multiplier.
+        values = height * response - slopes
+        swaps = _bits(tl.where(free, values < 0, (values > 0) & (normal > 0)))
+        rounds = tl.where(any_of(~curved), _ROUNDS + 1, rounds + 1)
+    ended = (swaps == 0) & (rounds > 0) & (rounds <= _ROUNDS)
+    return tableau, free, tl.where(free, response, 0), tl.where(free, values, 0), height, ended
+
+
+@triton.jit
+def _bits(mask):
+    """A set of coordinates as one integer, which every thread can go through by itself."""
+    return tl.sum(mask.to(tl.int64) << tl.arange(0, mask.shape[0]).to(tl.int64), 0)
+
+
+@triton.jit
+def _power_of_two(exponents):
+    return ((exponents + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
