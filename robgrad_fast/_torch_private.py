@@ -149,6 +149,11 @@ def output_type(node: Node, output_nr: int = 0) -> tuple[torch.dtype, torch.devi
     return output.dtype, output.device
 
 
+def one_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Each tensor's sum of absolute values, in a few launches for the whole list."""
+    return torch._foreach_norm(tensors, 1)
+
+
 def saved(node: Node, name: str) -> Any:
     """What a built-in operation saved for its backward pass, or None if it has no such thing."""
     return getattr(node, f"_saved_{name}", None)

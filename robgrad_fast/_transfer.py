@@ -1,4 +1,4 @@
-"""Sends small host tensors to a device without waiting for it."""
+"""Moves small tensors between the host and a device without waiting for it."""
 
 import threading
 
@@ -51,6 +51,23 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
             memory = _pinned(values.nbytes)  # torch reuses it only after the copy has run
         staged = memory.view(values.dtype).view(values.shape).copy_(values)
         return staged.to(device, non_blocking=True)
+
+
+class PendingFlag:
+    """A 0-d boolean tensor on a GPU, on its way to the host."""
+
+    _UNSET = 2
+
+    def __init__(self, flag: Tensor) -> None:
+        self._flag, self._byte = flag, _pinned(1).fill_(self._UNSET)
+        self._byte.copy_(flag.view(1).view(torch.uint8), non_blocking=True)
+
+    def arrived(self) -> bool:
+        return self._byte.item() != self._UNSET
+
+    def value(self) -> bool:
+        """It is a host–device synchronisation, unless the flag has arrived."""
+        return bool(self._byte if self.arrived() else self._flag)
 
 
 def is_capturing(device: torch.device) -> bool:

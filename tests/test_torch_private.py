@@ -40,6 +40,11 @@ def test_tensors_in():
     assert private.tensors_in({"a": [x, 1], "b": (None, x)}) == [x, x]
 
 
+def test_one_norms():
+    tensors = [torch.tensor([1.0, -2.0]), torch.zeros(0), torch.full((2, 2), 0.5).half()]
+    assert list(map(float, private.one_norms(tensors))) == [3, 0, 2]
+
+
 def test_version_restorer():
     x = leaf(2) * 1
     square, restore = x.square(), private.version_restorer(x)

@@ -195,7 +195,7 @@ class Balancer:
         self._kinds.commit(step, record, finite)
         self._reader.fix_tasks(batch)
         self._record = record
-        placement.add_to_grads(gradients, batch.has_earlier_grads)
+        placement.add_to_grads(gradients, batch.has_earlier_grads, batch.totals.reach)
         return weights
 
     def discard(self) -> None:

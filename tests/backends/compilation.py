@@ -20,9 +20,9 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from robgrad_fast._backends import SimplexProblem
+from robgrad_fast._backends import triton as backend
 from robgrad_fast._backends.triton import TritonBackend
 from robgrad_fast._backends.triton.shapes import SHAPES, shape_for
 from robgrad_fast._types import AVERAGES, AutoProblem
@@ -47,12 +47,12 @@ class AbsentGpu(NamedTuple):
 
 def compiled_by(call):
     """The kernels that `call` would launch, in order."""
-    kernels, run = [], JITFunction.run
+    kernels = []
 
-    def compile_only(self, *arguments, warmup, **options):
-        kernels.append(run(self, *arguments, warmup=True, **options))
+    def compile_only(variant, programs, device, *arguments):
+        kernels.append(variant.compile(*arguments))
 
-    with mock.patch.object(JITFunction, "run", compile_only):
+    with mock.patch.object(backend, "launch", compile_only):
         call()
     return kernels
 
@@ -118,7 +118,10 @@ def ticket_faults(kernel):
 
 
 def argument_faults(kernel):
-    """Triton would pass a Python float as float32, and a small integer as int32."""
+    """Triton would pass a Python float as float32, and a small integer as int32. And one binary
+    serves all calls, so it must assume nothing about their values."""
+    if any(kernel.src.attrs.values()):
+        yield f"it is specialised: {kernel.src.attrs}"
     wanted = {"alpha_value": "fp64", "beta_value": "fp64", "size": "i64", "span": "i64"}
     for name, kind in kernel.src.signature.items():
         if kind != wanted.get(name, kind):
@@ -154,13 +157,13 @@ def step_faults(dtype, tasks):
 
 
 def solver_faults(tasks):
-    gram, backend = torch.eye(tasks), TritonBackend()
+    gram, solvers = torch.eye(tasks), TritonBackend()
     problem = SimplexProblem(torch.ones(tasks), None, 0.1, 1.0)
     for kernel in compiled_by(
         lambda: (
-            backend.simplex_qp(gram, problem),
-            backend.barrier_qp(gram, gram[0, 1:]),
-            backend.auto_qp(gram, auto_problem(tasks)),
+            solvers.simplex_qp(gram, problem),
+            solvers.barrier_qp(gram, gram[0, 1:]),
+            solvers.auto_qp(gram, auto_problem(tasks)),
         )
     ):
         yield kernel, f"{tasks} tasks", []

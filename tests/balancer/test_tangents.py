@@ -53,3 +53,58 @@ def test_a_product_is_that_of_the_jacobian(name, compared, monkeypatch):
     assert_close(products.jvp(products.row, seeds.sum()), expected, 1e-12 * expected.norm())
     assert used
     assert compared == "all" or all(map(torch.equal, buffers, model.buffers()))
+
+
+@pytest.fixture
+def cudnn_on_the_cpu():
+    """CPU kernels for cuDNN's batch norm, so that autograd builds the nodes that a GPU has."""
+
+    def forward(x, weight, bias, mean, variance, training, momentum, eps):
+        results = torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+        return *results, x.new_empty(0, dtype=torch.uint8)
+
+    def backward(x, gradient, weight, mean, variance, saved_mean, saved_inverse, eps, _):
+        statistics = mean, variance, saved_mean, saved_inverse, True, eps
+        return torch.ops.aten.native_batch_norm_backward(
+            gradient, x, weight, *statistics, [True] * 3
+        )
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("cudnn_batch_norm", forward, "CPU")
+    library.impl("cudnn_batch_norm_backward", backward, "CPU")
+    yield
+    library._destroy()
+
+
+class CudnnBatchNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        state = self.weight, self.bias, self.running_mean, self.running_var, self.training
+        return torch.cudnn_batch_norm(x, *state, self.momentum, self.eps)[0]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("compared", COMPARED)
+@pytest.mark.usefixtures("cudnn_on_the_cpu")
+def test_cudnns_batch_norm_has_a_rule(training, compared, monkeypatch):
+    monkeypatch.setitem(LAYERS, "cuDNN", lambda: CudnnBatchNorm(4, eps=0.1).train(training))
+    test_a_product_is_that_of_the_jacobian("cuDNN", compared, monkeypatch)
+
+
+@pytest.fixture
+def tf32_put_back():
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    yield
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+@pytest.mark.parametrize("in_matmul", [False, True])
+@pytest.mark.parametrize("in_cudnn", [False, True])
+@pytest.mark.usefixtures("tf32_put_back")
+def test_float32_on_a_gpu_is_taken_for_tf32_only_where_that_is_on(convolves, in_matmul, in_cudnn):
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = in_matmul, in_cudnn
+    model = nn.Conv1d(2, 2, 1) if convolves else nn.Linear(2, 2)
+    graph = Graph([model(torch.ones(2, 2)).sum()], list(model.parameters()), None, False)
+    expected = 2**-10 if in_matmul or (convolves and in_cudnn) else 2**-23
+    assert Traits(graph, torch.device("cuda")).rounding == expected
+    assert Traits(graph, torch.device("cpu")).rounding == 2**-23

@@ -37,19 +37,23 @@ def program_gram(
     """`span_gram` of this program's `span` columns."""
     first = tl.program_id(0).to(tl.int64) * span
     last = first + span
-    totals = _zeros(STRIPS, (HEIGHT, HEIGHT), tl.float64)
+    shape: tl.constexpr = (DOTS, HEIGHT, HEIGHT) if DOTS > 1 else (HEIGHT, HEIGHT)
+    totals = _zeros(STRIPS, shape, tl.float64)
     source = table, blocks, tasks, dense
     if DTYPE.is_fp64():
         # There is no wider type to flush to, so a third level of sums keeps each of them short.
         while first < last:
             end = tl.minimum(first + _FLOAT64_TILES * WIDTH, last)
-            part = _zeros(STRIPS, (HEIGHT, HEIGHT), tl.float64)
+            part = _zeros(STRIPS, shape, tl.float64)
             part = span_gram(part, source, first, end, DTYPE, STRIPS, WIDTH, NARROW, DOTS)
             totals = _added(totals, part)
             first = end
     else:
         totals = span_gram(totals, source, first, last, DTYPE, STRIPS, WIDTH, NARROW, DOTS)
-    return totals
+    sums = ()
+    for i in tl.static_range(len(totals)):
+        sums += (tl.sum(totals[i], 0) if DOTS > 1 else totals[i],)
+    return sums
 
 
 @triton.jit
@@ -65,7 +69,7 @@ def span_gram(
     DOTS: tl.constexpr,
 ):
     """Adds the columns [first, last). Of a block on G's diagonal, the symmetric part counts."""
-    HEIGHT: tl.constexpr = totals[0].shape[0]
+    HEIGHT: tl.constexpr = totals[0].shape[1]
     table, blocks, tasks, dense = jacobian
     address, row_bytes, stride, size, dense_layout = dense
     block = tiles.block_at(table, blocks, first)
@@ -96,13 +100,13 @@ def span_gram(
                     table, entry, blocks, tasks, rows[:, None], columns[None, :], stride
                 )
                 mask = present[:, None] & (columns < end)[None, :]
-                tile += (tl.load(starts[:, None] + offsets, mask, other=0),)
+                tile += (_by_warp(tl.load(starts[:, None] + offsets, mask, other=0), DOTS),)
             if DOTS == 0:
                 values = tiles.widen(tile[0])
                 products = tl.sum(values[:, None, :] * values[None, :, :], 2)
                 totals = (totals[0] + products.to(tl.float64),)
             else:
-                totals = _added(totals, _flushed(_half_products(tile, DOTS)))
+                totals = _added(totals, _flushed(_half_products(tile)))
             column += NARROW
         block += 1
     return totals
@@ -182,32 +186,80 @@ def _dots(
     LAYOUT: tl.constexpr,
 ):
     """Adds consecutive columns. The next tile is always in flight while this one is multiplied."""
-    HEIGHT: tl.constexpr = totals[0].shape[0]
+    HEIGHT: tl.constexpr = totals[0].shape[1]
     if column < end:
         strips = ()
         for strip in tl.static_range(STRIPS):
-            rows = tl.arange(strip * HEIGHT, (strip + 1) * HEIGHT)
+            rows = tl.arange(0, HEIGHT)
+            if DOTS > 1 and LAYOUT == tiles.ALIGNED:
+                rows = _fragment_rows(HEIGHT, WIDTH // (512 // DTYPE.primitive_bitwidth))
+            rows += strip * HEIGHT
             strips += (_starts(source, rows, DTYPE, LAYOUT),)
-        tile = _load_tile(strips, column, end, WIDTH, LAYOUT)
+        tile = _load_tile(strips, column, end, HEIGHT, WIDTH, DOTS, LAYOUT)
         while column < end:
             run_end = tl.minimum(column + _FLUSH * WIDTH, end)
-            shape: tl.constexpr = (HEIGHT, HEIGHT) if DOTS == 1 else (DOTS, HEIGHT, HEIGHT)
-            sums = _zeros(STRIPS, shape, tl.float64 if DTYPE.is_fp64() else tl.float32)
+            sums = _zeros(STRIPS, totals[0].shape, tl.float64 if DTYPE.is_fp64() else tl.float32)
             while column < run_end:
                 column += WIDTH
-                upcoming = _load_tile(strips, column, end, WIDTH, LAYOUT)
-                sums = _added(sums, _half_products(tile, DOTS))
+                upcoming = _load_tile(strips, column, end, HEIGHT, WIDTH, DOTS, LAYOUT)
+                sums = _added(sums, _half_products(tile))
                 tile = upcoming
             totals = _added(totals, _flushed(sums))
     return totals
 
 
 @triton.jit
-def _load_tile(strips, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexpr):
+def _load_tile(
+    strips,
+    column,
+    end,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DOTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+):
     tile = ()
     for i in tl.static_range(len(strips)):
-        tile += (_load(strips[i][0], strips[i][1], column, end, WIDTH, LAYOUT),)
+        starts, present = strips[i]
+        if DOTS > 1 and LAYOUT == tiles.ALIGNED:
+            tile += (_load_fragments(starts, present, column, end, HEIGHT, WIDTH, DOTS),)
+        else:
+            tile += (_by_warp(_load(starts, present, column, end, WIDTH, LAYOUT), DOTS),)
     return tile
+
+
+@triton.jit
+def _by_warp(strip, DOTS: tl.constexpr):
+    if DOTS > 1:
+        strip = tl.reshape(strip, (strip.shape[0], DOTS, strip.shape[1] // DOTS))
+        strip = tl.permute(strip, (1, 0, 2))
+    return strip
+
+
+@triton.jit
+def _fragment_rows(HEIGHT: tl.constexpr, PIECES: tl.constexpr):
+    """The row of each piece that `_load_fragments` reads. A row of the tile has `PIECES`."""
+    piece = tl.arange(0, HEIGHT * PIECES)
+    return piece // (8 * PIECES) * 8 + piece % 8
+
+
+@triton.jit
+def _load_fragments(
+    starts, present, column, end, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DOTS: tl.constexpr
+):
+    """A strip as `_by_warp` gives it, but for the order of its columns, on which G does not depend.
+
+    A tensor core wants 8 rows across a warp, with 4 lanes to a row. Read in pieces of 64 bytes, 8
+    rows at a time, each value lands in the lane that needs it, and none goes through shared memory.
+    """
+    PIECES: tl.constexpr = starts.shape[0] // HEIGHT
+    LENGTH: tl.constexpr = WIDTH // PIECES
+    piece = tl.arange(0, HEIGHT * PIECES)[:, None]
+    offsets = piece // 8 % PIECES * LENGTH + tl.arange(0, LENGTH)[None, :]
+    pointers = tiles.tile_at(starts[:, None], column, WIDTH) + offsets
+    pieces = tl.load(pointers, present[:, None] & (column < end), other=0)
+    pieces = tl.reshape(pieces, (HEIGHT // 8, PIECES // DOTS, DOTS, 8, 4, LENGTH // 4))
+    return tl.reshape(tl.permute(pieces, (2, 0, 3, 1, 5, 4)), (DOTS, HEIGHT, WIDTH // DOTS))
 
 
 @triton.jit
@@ -221,7 +273,7 @@ def _load(starts, present, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexp
         # Threads lie along the last axis first. If it is short, each thread reads few rows, and
         # their addresses fit in its registers. It is never under a 32-byte sector.
         BYTES: tl.constexpr = starts.dtype.element_ty.primitive_bitwidth // 8
-        RUN: tl.constexpr = min(WIDTH, 2048 // (P * BYTES))
+        RUN: tl.constexpr = min(WIDTH, min(64, 2048 // P) // BYTES)
         offsets = tl.arange(0, WIDTH // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
         mask = present[None, :, None] & tiles.inside(offsets, column, end, WIDTH, LAYOUT)
         runs = tl.load(tiles.tile_at(starts[None, :, None], column, WIDTH) + offsets, mask, other=0)
@@ -230,8 +282,8 @@ def _load(starts, present, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexp
 
 
 @triton.jit
-def _half_products(tile, DOTS: tl.constexpr):
-    """For each block of tile × tileᵀ, `DOTS` matrices that add up to half of it.
+def _half_products(tile):
+    """For each block of tile × tileᵀ, half of it.
 
     Tensor cores round towards zero, which biases a sum of 64 squares by about 5e-7, so they are
     given no more. Halving the result stops the compiler from folding the running sum into the dot.
@@ -239,9 +291,6 @@ def _half_products(tile, DOTS: tl.constexpr):
     highs, lows, halves = (), (), ()
     for a in tl.static_range(len(tile)):
         values = tiles.widen(tile[a])
-        if DOTS > 1:
-            values = tl.reshape(values, (values.shape[0], DOTS, values.shape[1] // DOTS))
-            values = tl.permute(values, (1, 0, 2))
         high = values
         if tile[a].dtype.is_fp32():
             # Tensor cores keep 11 bits, which hold both 16-bit types. With x = h + l, xy is
@@ -275,8 +324,7 @@ def _dot(left, right, start, PRECISION: tl.constexpr):
 def _flushed(halves):
     blocks = ()
     for i in tl.static_range(len(halves)):
-        half = tl.sum(halves[i], 0) if len(halves[i].shape) == 3 else halves[i]
-        blocks += (2 * half.to(tl.float64),)
+        blocks += (2 * halves[i].to(tl.float64),)
     return blocks
 
 

@@ -49,7 +49,7 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
     norms = tl.sqrt_rn(pivots).to(tl.float64) * _power_of_two(exponents)
 
     guess = _guess(pivots, normal, slopes, valid)
-    tableau, free, response, start, height, hopeful = _pivot(tableau, pivots, normal, slopes, guess)
+    tableau, free, response, start, height, hopeful = _pivot(tableau, normal, slopes, guess)
     point = normal.to(tl.float64) * start.to(tl.float64)
     level_factor = _power_of_two(2 * least)
     level = height.to(tl.float64) * level_factor
@@ -72,8 +72,8 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
         solved = worst == 0
         refining = (worst == 2) & (steps < _REFINEMENTS)
         if refining:
-            errors = tl.where(free, residual * slope_factors, 0).to(tl.float32)
-            step = tl.where(free, matrix.times(tableau, errors) - 2 * errors, 0)
+            errors = (residual * slope_factors).to(tl.float32)
+            step = tl.where(free, -_swept(tableau, free, errors), 0)
             rise = ((1 - total).to(tl.float32) - tl.sum(normal * step, 0)) * stiffness
             point += normal.to(tl.float64) * (step + rise * response).to(tl.float64)
             level += rise.to(tl.float64) * level_factor
@@ -97,13 +97,13 @@ def _guess(pivots, normal, slopes, valid):
 
 
 @triton.jit
-def _pivot(tableau, pivots, normal, slopes, guess):
+def _pivot(tableau, normal, slopes, guess):
     """Swaps every coordinate that has the wrong sign, until none has.
 
     Returns the tableau, the free coordinates, how they move with the constraint's multiplier,
     their values, that multiplier, and whether it came to an end.
     """
-    P: tl.constexpr = pivots.shape[0]
+    P: tl.constexpr = normal.shape[0]
     index = tl.arange(0, P)
     free = index < 0
     response = normal
@@ -118,23 +118,27 @@ def _pivot(tableau, pivots, normal, slopes, guess):
             swaps ^= lowest
             place = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
             chosen = index == place
-            pivot = matrix.entry(tl.where(free, pivots - 2, pivots), place)
+            row = matrix.row_of(tableau, place, P)
+            pivot = matrix.entry(tl.where(free, row - 2, row), place)
             curved &= ~chosen | free | (pivot > _LEAST_PIVOT)
-            row = matrix.row_of(tableau, place, P) - chosen.to(tl.float32)
-            multiples = row * tl.div_rn(-1.0, pivot)
-            tableau = matrix.plus_outer(tableau, row, multiples)
-            pivots = tl.fma(row, multiples, pivots)
-            response = tl.fma(matrix.entry(response, place), multiples, response)
-            slopes = tl.fma(matrix.entry(slopes, place), multiples, slopes)
+            row -= chosen.to(tl.float32)
+            tableau = matrix.plus_outer(tableau, row, row * tl.div_rn(-1.0, pivot))
             free ^= chosen
-        pull = 1 + tl.sum(tl.where(free, normal * slopes, 0), 0)
+        response, drift = _swept(tableau, free, normal), _swept(tableau, free, slopes)
+        pull = 1 + tl.sum(tl.where(free, normal * drift, 0), 0)
         height = tl.div_rn(pull, tl.sum(tl.where(free, normal * response, 0), 0))
         # A free coordinate's value, or the negative of a fixed one's multiplier.
-        values = height * response - slopes
+        values = height * response - drift
         swaps = _bits(tl.where(free, values < 0, (values > 0) & (normal > 0)))
         rounds = tl.where(any_of(~curved), _ROUNDS + 1, rounds + 1)
     ended = (swaps == 0) & (rounds > 0) & (rounds <= _ROUNDS)
     return tableau, free, tl.where(free, response, 0), tl.where(free, values, 0), height, ended
+
+
+@triton.jit
+def _swept(tableau, free, vector):
+    """On the free coordinates, inverse × vector. On the others, what that leaves of `vector`."""
+    return tl.where(free, 2 * vector, vector) - matrix.times(tableau, tl.where(free, vector, 0))
 
 
 @triton.jit

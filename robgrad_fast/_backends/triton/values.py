@@ -21,8 +21,18 @@ def symmetric(matrix):
 
 @triton.jit
 def load_gram(gram, tasks, P: tl.constexpr):
-    cells, inside = cells_of(tasks, P)
-    return symmetric(tl.load(gram + cells, inside, other=0))
+    """G's symmetric part. The threads take a flat tensor's entries in turn, so this order gives
+    each row to few of them, and makes a sum along it short."""
+    LANES: tl.constexpr = min(P, max(4, 128 // P))  # that share a row
+    ROWS: tl.constexpr = min(P, 128 // LANES)  # that the threads cover at once
+    turn = tl.arange(0, P * P)
+    rows = turn // (P * ROWS) * ROWS + turn // LANES % ROWS
+    columns = turn // (ROWS * LANES) % (P // LANES) * LANES + turn % LANES
+    inside = (rows < tasks) & (columns < tasks)
+    entries = 0.5 * tl.load(gram + rows * tasks + columns, inside, other=0)
+    entries += 0.5 * tl.load(gram + columns * tasks + rows, inside, other=0)
+    entries = tl.reshape(entries, (P // ROWS, P // LANES, ROWS, LANES))
+    return tl.reshape(tl.permute(entries, (0, 2, 1, 3)), (P, P))
 
 
 @triton.jit

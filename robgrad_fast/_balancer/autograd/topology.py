@@ -1,5 +1,6 @@
 """The nodes and leaves of an autograd graph, and which tasks reach them."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -67,6 +68,22 @@ class Topology:
         return {
             leaf: self._last_task[end] for leaf, end in self.leaves.items() if end not in shared
         }
+
+    def task_bits(self, roots: Mapping[int, Node]) -> dict[Tensor, int]:
+        """For each leaf, an integer whose bit t is set if `roots[t]` reaches it."""
+        parents = Counter(child for edges in self._edges.values() for child, _ in edges)
+        bits: dict[Node, int] = {}
+        for task, root in roots.items():
+            bits[root] = bits.get(root, 0) | 1 << task
+        ready = [node for node in self._edges if node not in parents]
+        while ready:
+            own = bits.get(node := ready.pop(), 0)
+            for child, _ in self._edges.get(node, ()):
+                bits[child] = bits.get(child, 0) | own
+                parents[child] -= 1
+                if not parents[child]:
+                    ready.append(child)
+        return {leaf: bits.get(node, 0) for leaf, node in self.leaves.items()}
 
     def reaches(self, root: Node, targets: set[Node]) -> bool:
         """If so, `root` is added to `targets`, which shortens the next search."""

@@ -15,6 +15,7 @@ from ..._types import TaskNames
 from ..autograd.graph import Graph
 from ..autograd.roots import Seeds
 from ..parallel.placement import Placement
+from ..parallel.reach import Reach
 from ..scaling import LossScale
 
 
@@ -25,6 +26,7 @@ class RunningTotals(NamedTuple):
     counts: list[float] | None
     on_this_rank: list[bool]
     rank_counts: list[float]  # how many ranks have had the task
+    reach: Reach | None = None  # if every rank's graphs have shown it
 
     def present(self) -> list[bool]:
         return [ranks > 0 for ranks in self.rank_counts]

@@ -15,7 +15,8 @@ from ..autograd.graph import Graph, unreached_params
 from ..options import Options
 from ..parallel.agreement import agree_on_tasks, refuse_to_agree
 from ..parallel.placement import Placement
-from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, report_refusal
+from ..parallel.reach import Reach
+from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, no_reach, report_refusal
 from ..scaling import LossScale
 from .features import Features, check_features, check_retained
 from .losses import Counts, Losses, check_task_names, order_counts, order_losses
@@ -72,6 +73,9 @@ class Steps(Protocol):
 class Reader:
     """It knows the tasks, once they are given or a call has succeeded."""
 
+    # The rows of `Summary.reach`. Even a rank that cannot find its parameters must know them.
+    _agreed_leaves = 0
+
     def __init__(
         self, tasks: Sequence[str] | None, scaler: GradScaler | None, options: Options, steps: Steps
     ) -> None:
@@ -94,7 +98,7 @@ class Reader:
             if self.tasks is None or self._agreed_ranks != ranks.size:
                 refuse_to_agree(ranks)
             else:
-                report_refusal(len(self.tasks), ranks)
+                report_refusal(len(self.tasks), self._agreed_leaves, ranks)
             raise
 
     def read(self, call: Call, placement: Placement, earlier: Earlier | None) -> MicroBatch:
@@ -102,18 +106,23 @@ class Reader:
         if tasks is None or self._agreed_ranks != ranks.size:
             set_up = {**self._steps.set_up(), "heads": self._options.weigh_heads}
             tasks = agree_on_tasks(call.losses, tasks, set_up, placement)
+            self._agreed_leaves = len(placement.averaged_params)
         try:
             local = self._check_input(call, tasks, placement, earlier)
             self._steps.check(local)
             self._warn_of_tasks_without_gradient(local)
         except Exception:
-            report_refusal(len(tasks), ranks)
+            report_refusal(len(tasks), self._agreed_leaves, ranks)
             raise
 
         own = self._summary(call, local, placement, before)
         summary = all_reduce(own, ranks)
         check_agreement(summary, before, tasks, placement)
+        self._agreed_leaves = len(placement.averaged_params)
         totals = _add_to_totals(before, own, summary)
+        if not summary.flags.hides_reach:
+            reach = Reach(placement.averaged_params, summary.reach)
+            totals = totals._replace(reach=reach.union(before.reach) if before else reach)
         if not summary.flags.unfinished and not any(totals.rank_counts):
             raise ValueError("losses has no task that is present")
 
@@ -186,7 +195,9 @@ class Reader:
     def _summary(
         self, call: Call, local: LocalInput, placement: Placement, before: RunningTotals | None
     ) -> Summary:
-        has_losses = any(local.amounts)
+        has_losses, reach = any(local.amounts), None
+        if len(placement.averaged_params) == self._agreed_leaves:
+            reach = placement.reach(local.graph, local.amounts, self._steps.needs_gram())
         flags = Flags(
             unfinished=not call.last,
             needs_gram=self._steps.needs_gram(),
@@ -198,6 +209,7 @@ class Reader:
             communicates=local.graph.functions.communicates,
             has_untrusted_functions=bool(local.graph.functions.untrusted),
             retains=bool(local.retained),
+            hides_reach=reach is None,
             frozen_checksum=placement.frozen_checksum,
         )
         had = before.on_this_rank if before else [False] * len(local.amounts)
@@ -207,6 +219,7 @@ class Reader:
             local.amounts,
             rank_counts=[old or new > 0 for old, new in zip(had, local.amounts, strict=True)],
             differentiable=[task in local.graph.losses for task in range(len(had))],
+            reach=no_reach(self._agreed_leaves, len(had)) if reach is None else reach,
         )
 
 

@@ -11,8 +11,10 @@ from ..autograd.rows import Row
 
 Entries = list[Tensor | None]
 
-# The most entries of J that a method's column rule is given at once.
+# The most entries of J that a method's column rule is given at once: what fits in a CPU's
+# cache, and on a GPU enough that its operations take longer than their launches.
 _BLOCK = 1 << 18
+_DEVICE_BLOCK = 1 << 24
 
 
 class Columns:
@@ -101,7 +103,8 @@ class Columns:
                 out = direction[k] = model.new_empty(model.shape)
             zero = model.new_zeros(()).expand(model.numel())
             flat = [column.get(task, zero).reshape(-1) for task in tasks]
-            dtype, width = torch.promote_types(model.dtype, torch.float32), _BLOCK // len(tasks)
+            dtype = torch.promote_types(model.dtype, torch.float32)
+            width = (_BLOCK if model.is_cpu else _DEVICE_BLOCK) // len(tasks)
             for start in range(0, model.numel(), width):
                 block = torch.stack([entry[start : start + width] for entry in flat])
                 out.view(-1)[start : start + width] = rule(block.to(dtype))

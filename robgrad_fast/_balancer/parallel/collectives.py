@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._transfer import upload
+
 
 class Ranks:
     def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
@@ -26,17 +28,18 @@ class Ranks:
         return total.to(values.device)
 
     def any(self, flags: Tensor) -> Tensor:
+        """The result is on `device`, so reading it is a host–device synchronisation."""
         if self.size == 1:
             return flags
         total = self._outgoing(flags.view(torch.uint8))
         dist.all_reduce(total, dist.ReduceOp.MAX, group=self.group)
-        return total.to(flags.device, torch.bool)
+        return total.view(torch.bool)
 
     def largest(self, value: float) -> float:
         """It is a host–device synchronisation."""
         if self.size == 1:
             return value
-        total = torch.tensor(value, dtype=torch.float64, device=self.device)
+        total = self._outgoing(torch.tensor(value, dtype=torch.float64, device="cpu"))
         dist.all_reduce(total, dist.ReduceOp.MAX, group=self.group)
         return total.item()
 
@@ -74,7 +77,9 @@ class Ranks:
         return [json.loads(padded.tobytes()) for padded in texts.cpu().numpy()]
 
     def _outgoing(self, values: Tensor) -> Tensor:
-        return values.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        if values.device != self.device:
+            return upload(values.contiguous(), self.device)
+        return values.clone(memory_format=torch.contiguous_format)
 
 
 def symmetric(matrix: Tensor) -> Tensor:

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._torch_private import is_joinable
+from ..._finite import Flag
+from ..._torch_private import is_joinable, one_norms
 from ..autograd.functions import Trusted
 from ..autograd.graph import Graph
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns
 from .collectives import Ranks
 from .placement import Placement
+from .reach import Marks, Reach, local_reach
 from .reduce_scatter import ScatteredColumns
 
 
@@ -25,6 +28,7 @@ class Replicated(Placement):
         super().__init__(
             [param for param in model_params if param in compared], model_params, model, ranks
         )
+        self.averaged_params = model_params
         if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self.modules):
             self.lockstep_cause = "SyncBatchNorm"
 
@@ -66,15 +70,30 @@ class Replicated(Placement):
                         "every parameter: freeze it, or stop ignoring it"
                     )
 
-    def has_earlier_grads(self) -> bool:
-        grads = (param.grad for param in self.model_params if param.grad is not None)
-        return any(grad.is_sparse or grad.any() for grad in grads)
+    def has_earlier_grads(self) -> Flag:
+        grads = [grad for param in self.model_params if (grad := param.grad) is not None]
+        if any(grad.is_sparse for grad in grads):
+            return True
+        if not grads or self.device.type == "cpu":
+            return any(grad.any() for grad in grads)
+        norms = [norm.to(self.device) for norm in one_norms([grad.detach() for grad in grads])]
+        return torch.stack(norms).any()
 
-    def columns(self, rows: Sequence[Row], corrections: Sequence[float]) -> Columns:
+    def reach(self, graph: Graph, amounts: Sequence[float], by_task: bool) -> Marks | None:
+        # In lockstep, a rank differentiates even a task of which it has no example.
+        if self.lockstep_cause and not all(amounts[task] for task in graph.losses):
+            return None
+        return local_reach(graph, self.model_params, list(map(bool, amounts)), by_task)
+
+    def columns(
+        self, rows: Sequence[Row], corrections: Sequence[float], reach: Reach | None = None
+    ) -> Columns:
         means = [correction / self.ranks.size for correction in corrections]
-        return ScatteredColumns(self.params, rows, means, self.ranks)
+        marks = reach and reach.by_task(self.params, len(rows))
+        return ScatteredColumns(self.params, rows, means, self.ranks, marks)
 
-    def average(self, row: Row) -> Row:
-        columns = ScatteredColumns(self.model_params, [row], [1 / self.ranks.size], self.ranks)
+    def average(self, row: Row, reach: Reach | None = None) -> Row:
+        means, marks = [1 / self.ranks.size], reach and reach.by_any_task()
+        columns = ScatteredColumns(self.model_params, [row], means, self.ranks, marks)
         self._divide_local_leaves(row)
         return row | columns.gradients(columns.rows[0])

@@ -14,6 +14,7 @@ from ..autograd.roots import Start
 from ..autograd.rows import Row, add_to_grad
 from .collectives import Ranks
 from .placement import Placement
+from .reach import Reach
 
 
 class Sharded(Placement):
@@ -49,11 +50,13 @@ class Sharded(Placement):
     def whole_gram(self, gram: Tensor) -> Tensor:
         return super().whole_gram(gram) / self._copies
 
-    def average(self, row: Row) -> Row:
+    def average(self, row: Row, reach: Reach | None = None) -> Row:
         self._divide_local_leaves(row)
         return row
 
-    def add_to_grads(self, gradients: Row, average_earlier_grads: bool) -> None:
+    def add_to_grads(
+        self, gradients: Row, average_earlier_grads: bool, reach: Reach | None = None
+    ) -> None:
         for leaf, gradient in gradients.items():
             add_to_grad(
                 leaf, _as_shard_of(leaf, gradient) if isinstance(leaf, DTensor) else gradient

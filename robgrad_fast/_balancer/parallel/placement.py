@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._finite import Flag
 from ..autograd.functions import Trusted
 from ..autograd.graph import Graph
 from ..autograd.rows import Row, add_to_grad
 from ..jacobian.columns import Columns
 from .collectives import Ranks, symmetric
+from .reach import Marks, Reach
 
 
 class Placement:
@@ -25,6 +27,8 @@ class Placement:
     lockstep_cause: str | None = None
     #: Of which parameters are frozen. The ranks compare theirs at every call.
     frozen_checksum = 0
+    #: The parameters whose gradients the balancer itself averages over the ranks.
+    averaged_params: Sequence[Tensor] = ()
 
     def __init__(
         self,
@@ -46,7 +50,13 @@ class Placement:
     def check_gram(self) -> None:
         """Raises if G would not be that of the losses' mean over the ranks."""
 
-    def columns(self, rows: Sequence[Row], corrections: Sequence[float]) -> Columns:
+    def reach(self, graph: Graph, amounts: Sequence[float], by_task: bool) -> Marks | None:
+        """This rank's `Reach.marks` for `averaged_params`, if `graph` shows them."""
+        return None
+
+    def columns(
+        self, rows: Sequence[Row], corrections: Sequence[float], reach: Reach | None = None
+    ) -> Columns:
         """Takes the compared parameters out of `rows`, and returns this rank's columns of the mean
         of `corrections[t] * rows[t]`. A correction is 1 unless some rank lacks the task."""
         return Columns(self.params, rows)
@@ -55,24 +65,27 @@ class Placement:
         """G, from the Gram matrix of this rank's columns."""
         return gram if self.ranks.size == 1 else symmetric(self.ranks.sum(gram))
 
-    def average(self, row: Row) -> Row:
-        """The mean of the ranks' gradients. `row` must be exclusive, and may be overwritten."""
+    def average(self, row: Row, reach: Reach | None = None) -> Row:
+        """The mean of the ranks' gradients. `row` must be exclusive, and may be overwritten.
+        With the `reach` of `row`, it needs no host–device synchronisation."""
         return row
 
-    def has_earlier_grads(self) -> bool:
+    def has_earlier_grads(self) -> Flag:
         """Whether `.grad` may hold this rank's own gradients, as `no_sync()` leaves them."""
         return False
 
-    def add_to_grads(self, gradients: Row, average_earlier_grads: bool) -> None:
+    def add_to_grads(
+        self, gradients: Row, average_earlier_grads: bool, reach: Reach | None = None
+    ) -> None:
         if average_earlier_grads:
-            self._average_earlier_grads()
+            self._average_earlier_grads(reach and reach.of_earlier_grads())
         for leaf, gradient in gradients.items():
             add_to_grad(leaf, gradient)
 
     @torch.no_grad()
-    def _average_earlier_grads(self) -> None:
+    def _average_earlier_grads(self, reach: Reach | None) -> None:
         row = {param: param.grad for param in self.model_params if param.grad is not None}
-        for param, gradient in self.average(row).items():
+        for param, gradient in self.average(row, reach).items():
             param.grad = None
             add_to_grad(param, gradient)
 

@@ -18,6 +18,7 @@ from ..._types import Direction
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns, Entries
 from .collectives import Ranks
+from .reach import Marks
 
 # A bucket is this share of J, which bounds the extra memory and the number of collectives, but
 # has at least this many values, so that a small model is not sent in slivers.
@@ -39,7 +40,8 @@ class _Group(NamedTuple):
 
 class ScatteredColumns(Columns):
     """`rows` holds this rank's share of each bucket. `leaves` must have the same order on every
-    rank, and row t is multiplied by `multipliers[t]`."""
+    rank, and row t is multiplied by `multipliers[t]`. `marks[k, t]`, if the ranks have agreed on
+    it already, says whether row t may reach leaf k."""
 
     def __init__(
         self,
@@ -47,9 +49,14 @@ class ScatteredColumns(Columns):
         rows: Sequence[Row],
         multipliers: Sequence[float],
         ranks: Ranks,
+        marks: Marks | None = None,
     ) -> None:
         self._ranks = ranks
-        reached, touched = _reach_on_any_rank(leaves, rows, ranks)
+        if marks is None:
+            reached, touched = _reach_on_any_rank(leaves, rows, ranks)
+        else:
+            reached, touched = marks.tolist(), {}
+            _check_reach(leaves, rows, reached)
         super().__init__(leaves, rows, touched)
         self._groups = _group(leaves, reached, touched)
         local, self.rows = self.rows, [[] for _ in rows]
@@ -91,6 +98,16 @@ class ScatteredColumns(Columns):
         return super().gradients(entries)
 
 
+def _check_reach(leaves: Sequence[Tensor], rows: Sequence[Row], reached: list[list[bool]]) -> None:
+    """A gradient that no rank expects would be dropped."""
+    for leaf, marks in zip(leaves, reached, strict=True):
+        if any(not mark and leaf in row for mark, row in zip(marks, rows, strict=True)):
+            raise RuntimeError(
+                f"a parameter of shape {tuple(leaf.shape)} got a gradient that the losses' graph "
+                "does not show: does a hook run a backward pass of its own?"
+            )
+
+
 def _reach_on_any_rank(
     leaves: Sequence[Tensor], rows: Sequence[Row], ranks: Ranks
 ) -> tuple[list[list[bool]], Row]:
@@ -102,7 +119,9 @@ def _reach_on_any_rank(
         + [any(entry is not None and not _has_sparse_rows(entry) for entry in column)]
         for column in columns
     ]
-    flags = ranks.any(torch.tensor(local, dtype=torch.bool, device="cpu")).tolist()
+    shared = ranks.any(torch.tensor(local, dtype=torch.bool, device="cpu"))
+    # No other rank can add to a full table, so it need not be waited for.
+    flags = local if all(map(all, local)) else shared.tolist()
     sparse = [k for k, (*reached, dense) in enumerate(flags) if any(reached) and not dense]
     touched = {}
     if sparse:

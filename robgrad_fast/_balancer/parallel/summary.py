@@ -1,14 +1,18 @@
-"""The one all-reduce that opens a micro-batch, and the checks that the ranks agree on it."""
+"""The all-reduce that opens a micro-batch, and the checks that the ranks agree on it."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..._finite import Flag
+from ..._transfer import upload
 from ..._types import TaskNames
 from ..inputs.micro_batch import RunningTotals
 from .collectives import Ranks
 from .placement import Placement
+from .reach import Marks
 
 
 class Flags(NamedTuple):
@@ -19,23 +23,25 @@ class Flags(NamedTuple):
     needs_gram: float = False
     has_features: float = False
     lacks_features: float = False
-    has_earlier_grads: float = False
+    has_earlier_grads: float | Flag = False
     has_counts: float = False
     lacks_counts: float = False
     communicates: float = False  # the backward pass has a collective
     has_untrusted_functions: float = False
     retains: float = False
+    hides_reach: float = False
     frozen_checksum: float = 0  # not a flag, but summed with them
 
 
 class Summary(NamedTuple):
-    """One rank's part of a micro-batch, or the sum over the ranks. All but `flags` is per task."""
+    """One rank's part of a micro-batch, or the sum over the ranks. The lists are per task."""
 
     flags: Flags
     loss_sums: Tensor
     amounts: list[float]  # the counts, or else 1 for a task that is present
     rank_counts: list[float]  # 1 if the task has been present in this step
     differentiable: list[float]  # 1 if its loss requires grad
+    reach: Marks  # see reach.py. It has a row for each parameter that the last call had.
 
     def lockstep_cause(self, placement: Placement) -> str | None:
         """Why all ranks must make the same backward passes, if they must."""
@@ -48,18 +54,40 @@ class Summary(NamedTuple):
 
 
 def all_reduce(own: Summary, ranks: Ranks) -> Summary:
+    """It is one host–device synchronisation."""
     if ranks.size == 1:
         return own
-    numbers = [*own.flags, *own.amounts, *own.rank_counts, *own.differentiable]
-    total = ranks.sum(torch.cat([own.loss_sums.new_tensor(numbers), own.loss_sums]))
-    flags, per_task = total[: len(own.flags)], total[len(own.flags) :].view(-1, len(own.amounts))
-    return Summary(Flags(*flags.tolist()), per_task[-1], *per_task[:-1].tolist())
+    flags, earlier = own.flags._replace(has_earlier_grads=0), own.flags.has_earlier_grads
+    numbers = [*flags, *own.amounts, *own.rank_counts, *own.differentiable]
+    packed = upload(torch.tensor(numbers, dtype=torch.float64, device="cpu"), own.loss_sums.device)
+    packed[Flags._fields.index("has_earlier_grads")].add_(earlier)
+    total = ranks.sum(torch.cat([packed, own.loss_sums]))
+    words = total[: len(numbers)].view(torch.uint8)
+    if own.reach.size:
+        reach = ranks.any(torch.from_numpy(own.reach.reshape(-1)))
+        words = torch.cat([words, reach.to(words.device).view(torch.uint8)])
+    received, marks = np.split(words.cpu().numpy(), [8 * len(numbers)])
+    sums, per_task = np.split(received.view(np.float64), [len(flags)])
+    amounts, rank_counts, differentiable = per_task.reshape(3, -1).tolist()
+    return Summary(
+        Flags(*sums.tolist()),
+        total[len(numbers) :],
+        amounts,
+        rank_counts,
+        differentiable,
+        marks.astype(bool).reshape(own.reach.shape),
+    )
 
 
-def report_refusal(tasks: int, ranks: Ranks) -> None:
+def no_reach(leaves: int, tasks: int) -> Marks:
+    return np.zeros((leaves, tasks + 1), bool)
+
+
+def report_refusal(tasks: int, leaves: int, ranks: Ranks) -> None:
     """Takes the place of `all_reduce` on a rank with bad input, so that no other rank hangs."""
     zeros, loss_sums = [0.0] * tasks, torch.zeros(tasks, dtype=torch.float64)
-    all_reduce(Summary(Flags(refused=True), loss_sums, zeros, zeros, zeros), ranks)
+    reach = no_reach(leaves, tasks)
+    all_reduce(Summary(Flags(refused=True), loss_sums, zeros, zeros, zeros, reach), ranks)
 
 
 def check_agreement(

@@ -44,7 +44,9 @@ class ExactStep(Step):
         # The list is repeated, so that it has an entry for each row.
         self._corrections = batch.totals.rank_corrections(self._ranks.size) * self.micro_batches
         # This takes the compared parameters out of the rows, and leaves the heads in them.
-        self._jacobian = batch.placement.columns(accumulator.rows, self._corrections)
+        self._jacobian = batch.placement.columns(
+            accumulator.rows, self._corrections, batch.totals.reach
+        )
         if self._jacobian.is_empty():
             raise unreached_params()
         self._can_fuse &= self.micro_batches == 1
@@ -111,7 +113,8 @@ class ExactStep(Step):
         heads = self._head_gradients(head_weights(weights, self._options.weigh_heads))
         if self._batch.retained:
             heads |= retained_pass(self._batch, weights)
-        self._unchecked = self._batch.placement.average(heads)
+        placement, reach = self._batch.placement, self._batch.totals.reach
+        self._unchecked = placement.average(heads, reach and reach.without(placement.params))
         return direction | self._unchecked, record
 
     def _head_gradients(self, weights: Tensor) -> Row:

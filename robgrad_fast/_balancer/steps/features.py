@@ -67,7 +67,8 @@ class FeaturesStep(WeightedStep):
 
     def _all_ranks_gram(self) -> Tensor:
         gram, ranks = self._local_gram(self._batch.features or []), self._ranks
-        if not ranks.any(torch.tensor([gram is not None], device="cpu")):
+        on_any_rank = ranks.any(torch.tensor([gram is not None], device="cpu"))
+        if gram is None and not on_any_rank:
             raise ValueError(
                 "losses do not depend on features: pass the very tensors that the heads read, and "
                 "with torch.compile, compile the trunk and the heads apart"

@@ -56,5 +56,5 @@ class FinalPassStep(ExactStep):
         direction = self._jacobian.gradients(self._direction) if self._direction else {}
         self._jacobian.rows = []  # before the last pass needs memory
         row = weighted_pass(self._batch, weights, self._options.weigh_heads)
-        self._unchecked = self._batch.placement.average(row)
+        self._unchecked = self._batch.placement.average(row, self._batch.totals.reach)
         return self._unchecked | direction, record

@@ -12,27 +12,28 @@ from ..._methods.base.hyperparameters import check_integer
 from ..._methods.base.method import Method
 from ..._methods.base.shares import equal_shares
 from ..._methods.base.transaction import StateUpdate
-from ..._transfer import is_capturing
+from ..._transfer import is_capturing, upload
 from ..._types import TaskNames
+from ..._warnings import warn
 from ..inputs.micro_batch import MicroBatch
 from ..jacobian.accumulator import Accumulator
 from ..options import Options
 from ..record import StepRecord
 from .base import Step, StepKind
+from .held_schedule import Schedule, Scheduler
 from .weighted import WeightedStep
+
+# A replay of a CUDA graph uses these, so they must outlive their balancers.
+_captured: dict[int, Tensor] = {}
 
 
 class Held(NamedTuple):
-    steps: int  # the finite ones so far
     weights: Tensor  # each task's last weight, or 1/p if it has had none
-    covered: list[bool]  # the tasks of the last solve; none if the next step must solve
+    scheduler: Scheduler
 
     @staticmethod
     def initial(tasks: int) -> "Held":
-        return Held(0, equal_shares(tasks, CPU), [False] * tasks)
-
-    def covers(self, present: list[bool]) -> bool:
-        return all(covered or not needed for covered, needed in zip(self.covered, present))  # noqa: B905
+        return Held(equal_shares(tasks, CPU), Scheduler(Schedule(0, [False] * tasks)))
 
 
 class HeldKind(StepKind):
@@ -55,45 +56,63 @@ class HeldKind(StepKind):
         return {"every": self._every}
 
     def expects_no_gram(self) -> bool:
-        return self._held is not None and self._held.steps % self._every != 0
+        return self._held is not None and self._held.scheduler.current.steps % self._every != 0
 
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
-        if self._held is None or not self.expects_no_gram():
+        if self._held is None:
             return None
+        # Across ranks the host has just waited, so all of them find the same reports.
+        if not accumulator.micro_batches:
+            self._held.scheduler.poll()
+        if not self.expects_no_gram():
+            return None
+        is_covered = self._held.scheduler.current.covers(batch.totals.present())
         # Once a micro-batch is summed with these weights, it is too late to solve.
-        if accumulator.summed_weights is None and not self._held.covers(batch.totals.present()):
+        if accumulator.summed_weights is None and not is_covered:
             return None
         device = batch.totals.loss_sums.device
         if self._method._weights_in_advance(batch.tasks, device) is not None:
             return None  # such a method takes one pass anyway, with the right weights
-        return self._held.weights.to(device)
+        return upload(self._held.weights, device)
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
         if not self.has_state:
             return None
         if is_capturing(batch.placement.device):
-            raise RuntimeError("every= chooses each step on the host, so no CUDA graph can hold it")
+            self._check_capture(batch.placement.device)
         weights = self.weights_in_advance(batch, accumulator)
         return None if weights is None else HeldStep(batch, accumulator, self._options, weights)
 
+    def _check_capture(self, device: torch.device) -> None:
+        if self._held is None or self._held.weights.device != device:
+            raise RuntimeError(
+                f"every= holds no weights on {device} yet: take a step before the capture"
+            )
+        if id(self._held.weights) not in _captured:
+            warn(
+                "every= chooses each step on the host, so a CUDA graph replays the kind of step "
+                f"that it captured: capture {self._every} steps in a row, or a graph of each kind"
+            )
+            _captured[id(self._held.weights)] = self._held.weights
+
     def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:
-        # The host must know the count of steps, which takes one host–device synchronisation.
-        if not (self.has_state and finite):
+        if not self.has_state or finite is False:
             return
-        tasks = len(record.tasks)
-        held = self._held or Held.initial(tasks)
-        if not isinstance(step, HeldStep):
-            present = torch.tensor(record.present, device=record.weights.device)
-            weights = record.weights.where(present, held.weights.to(present.device))
-            held = held._replace(weights=weights, covered=record.present)
-        elif not held.covers(record.present):
-            held = held._replace(covered=[False] * tasks)
-        self._held = held._replace(steps=held.steps + 1)
+        solved, device = not isinstance(step, HeldStep), record.weights.device
+        weights, scheduler = self._held or Held.initial(len(record.tasks))
+        weights = upload(weights, device)
+        if solved:
+            # Decided on the device, and in place, so that a CUDA graph can replay it.
+            kept = upload(torch.tensor(record.present, device=CPU), device) & finite
+            weights.copy_(record.weights.where(kept, weights))
+        scheduler.add(solved, record.present, finite)
+        self._held = Held(weights, scheduler)
 
     def stored_state(self, tasks: TaskNames | None) -> object | None:
         if not (self.has_state and tasks):
             return None
-        steps, weights, covered = self._held or Held.initial(len(tasks))
+        weights, scheduler = self._held or Held.initial(len(tasks))
+        steps, covered = scheduler.settled()
         return {"steps": steps, "weights": weights.clone(), "covered": list(covered)}
 
     def read_state(self, state: Mapping[str, Any], tasks: TaskNames | None) -> Held | None:
@@ -104,10 +123,14 @@ class HeldKind(StepKind):
             case {"steps": int(steps), "weights": Tensor() as weights, "covered": [*covered]} if (
                 weights.shape == (len(covered),) == (len(tasks or ()),) and weights.isfinite().all()
             ):
-                return Held(steps, weights.detach().double().clone(), list(map(bool, covered)))
+                schedule = Schedule(steps, list(map(bool, covered)))
+                return Held(weights.detach().double().clone(), Scheduler(schedule))
         raise ValueError(f"state['held'] is not the held weights of the tasks {tasks}: {stored!r}")
 
     def load_state(self, state: Held | None) -> None:
+        if self._held and id(weights := self._held.weights) in _captured:
+            state = state or Held.initial(len(weights))
+            state = state._replace(weights=weights.copy_(state.weights))
         self._held = state if self.has_state else None
 
 

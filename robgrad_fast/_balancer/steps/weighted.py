@@ -42,7 +42,8 @@ class WeightedStep(Step):
             self._add_earlier_sum(row, weights, self._accumulator.summed_weights)
         last = weighted_pass(self._batch, weights, self._options.weigh_heads)
         add_row(last, row)
-        return self._checked(self._batch.placement.average(last)), self._record(weights)
+        gradients = self._batch.placement.average(last, self._batch.totals.reach)
+        return self._checked(gradients), self._record(weights)
 
     def _checked(self, gradients: Row) -> Row:
         if gradients.keys().isdisjoint(self._batch.placement.params):

@@ -91,7 +91,7 @@ class Probe:
                 )
                 pairs = zip(found, sources, strict=True)
                 total = length * sum(_inner(a, b) for a, b in pairs if a is not None)
-            rounding = max(rounding_of(g.dtype, g.device) for g in (result, *sources))
+            rounding = max(rounding_of(g.dtype) for g in (result, *sources))
             # A function that is given float32 may work in 16 bits, as the rest of the graph does.
             if abs(total - square) > 2 * max(rounding, self._traits.rounding) ** 0.6 * square:
                 raise NoProducts(f"the custom function {name_of(node)} has no double backward")

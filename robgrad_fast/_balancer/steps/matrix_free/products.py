@@ -4,7 +4,7 @@ The gradient g = Jᵀu is linear in the seeds u, so the gradient of g·x with re
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,8 @@ from ...autograd.separable import is_builtin
 from ...autograd.topology import name_of
 from ...jacobian.columns import Columns
 from .tangents import RULES, Gradients, shortcut
+
+_CUDNN_LAYERS = {"Convolution": "conv", "CudnnRnn": "rnn"}  # by a part of the node's name
 
 
 class NoProducts(RuntimeError):
@@ -51,19 +53,33 @@ class Traits:
             (*(kind.__name__ for kind in types), *self.custom_names, *dtypes)
         )
         self.half = torch.float16 in dtypes
-        self.rounding = max((rounding_of(dtype, device) for dtype in dtypes), default=0.0)
+        self.rounding = max(map(rounding_of, dtypes), default=0.0)
+        if torch.float32 in dtypes and device.type == "cuda" and self._may_use_tf32(types):
+            self.rounding = max(self.rounding, rounding_of(torch.float16))  # as many bits
+
+    def _may_use_tf32(self, types: Collection[type]) -> bool:
+        """By default cuDNN does and matrix products do not. A custom kernel is free to."""
+        names = " ".join(kind.__name__ for kind in types)
+        layers = [layer for node, layer in _CUDNN_LAYERS.items() if node in names]
+        return bool(self.custom) or any(map(_allows_tf32, ("matmul", *layers)))
+
+
+def _allows_tf32(layer: str) -> bool:
+    cudnn = torch.backends.cudnn
+    general = torch.backends.cuda.matmul if layer == "matmul" else cudnn
+    # The switches of torch 2.9 make the older ones raise, once the two disagree.
+    precision = getattr(getattr(cudnn, layer, general), "fp32_precision", None)
+    return bool(general.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or is_cpp_function(node)
 
 
-def rounding_of(dtype: torch.dtype | None, device: torch.device) -> float:
+def rounding_of(dtype: torch.dtype | None) -> float:
     """The machine epsilon of arithmetic in `dtype`."""
     if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
-    if dtype == torch.float32 and device.type == "cuda":
-        return torch.finfo(torch.float16).eps  # TF32, which convolutions use by default
     return torch.finfo(dtype).eps
 
 

@@ -47,6 +47,8 @@ def _batch_norm(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tange
     running = saved(node, "running_mean"), saved(node, "running_var")
     mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
     training, eps = saved(node, "training"), saved(node, "eps")
+    if eps is None:  # cuDNN's
+        eps = saved(node, "epsilon")
     if of_input is not None:  # the layer's Jacobian with respect to its input is symmetric
         statistics = *running, mean, inverse_deviation, training, eps
         mask = [True, False, False]
@@ -84,6 +86,7 @@ def _layer_norm(node: Any, of_input: Tangent, of_weight: Tangent, of_bias: Tange
 #: By the type of the forward pass's node. Each rule reads the tensors that the node has saved.
 RULES: dict[str, Callable[[Any, Tangent, Tangent, Tangent], Tangent]] = {
     "ConvolutionBackward0": _convolution,
+    "CudnnBatchNormBackward0": _batch_norm,
     "NativeBatchNormBackward0": _batch_norm,
     "NativeLayerNormBackward0": _layer_norm,
 }
@@ -108,6 +111,8 @@ class _Linear(torch.autograd.Function):
 def shortcut(node: Any, results: Gradients, incoming: Gradients) -> Gradients | None:
     """A hook for the nodes in `RULES`. It leaves alone what another hook has changed."""
     own = type(node).__name__.replace("Backward", "BackwardBackward")
+    if own.startswith("Cudnn") and not saved(node, "training"):
+        own = own.replace("Cudnn", "Native")  # cuDNN has no backward pass for evaluation
     if incoming[0] is None or not incoming[0].requires_grad:
         return None
     if any(type(result.grad_fn).__name__ != own for result in results if result is not None):

@@ -1,0 +1,89 @@
+"""Which tasks reach which of the model's parameters on any rank, read off the graphs.
+
+The ranks must agree on that before they can send gradients. Agreed in advance, it shares the one
+host–device synchronisation that opens a micro-batch. A rank whose graph does not show it says so,
+and all then exchange it after the passes.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..._torch_private import function_of, saved
+from ..autograd.functions import traits_of
+from ..autograd.graph import Graph
+
+Marks = NDArray[np.bool_]
+
+# The nodes that can give a sparse gradient, and the option that makes them.
+_SPARSE_OPTIONS = {
+    "EmbeddingBackward0": "sparse",
+    "EmbeddingBagBackward0": "sparse",
+    "GatherBackward0": "sparse_grad",
+}
+
+
+class Reach(NamedTuple):
+    leaves: Sequence[Tensor]
+    #: A row for each leaf: a column for each task, and a last one for whether it has a `.grad`.
+    marks: Marks
+
+    def union(self, earlier: "Reach | None") -> "Reach | None":
+        if earlier is None or list(map(id, earlier.leaves)) != list(map(id, self.leaves)):
+            return None
+        return Reach(self.leaves, self.marks | earlier.marks)
+
+    def by_task(self, leaves: Sequence[Tensor], rows: int) -> Marks:
+        """Repeated to `rows` columns, for micro-batches that are kept apart."""
+        places = {leaf: k for k, leaf in enumerate(self.leaves)}
+        marks = self.marks[[places[leaf] for leaf in leaves], :-1]
+        return np.tile(marks, rows // marks.shape[1])
+
+    def by_any_task(self) -> Marks:
+        return self.marks[:, :-1].any(axis=1).reshape(-1, 1)
+
+    def of_earlier_grads(self) -> "Reach":
+        """As if they were the gradients of one task."""
+        return Reach(self.leaves, self.marks[:, [-1, -1]])
+
+    def without(self, leaves: Collection[Tensor]) -> "Reach":
+        excluded = set(leaves)
+        kept = np.array([leaf not in excluded for leaf in self.leaves])
+        return Reach(self.leaves, self.marks & kept[:, None])
+
+
+def local_reach(
+    graph: Graph, leaves: Sequence[Tensor], present: Sequence[bool], by_task: bool
+) -> Marks | None:
+    """This rank's `Reach.marks`, or None if only the passes can tell. Without `by_task` it may
+    mark more tasks than reach a leaf."""
+    if not _shows_its_gradients(graph) or any(map(_is_sparse, leaves)):
+        return None
+    tasks = [task for task in graph.losses if present[task]]
+    if by_task or len(tasks) < len(graph.losses):
+        bits = graph.topology.task_bits({task: graph.roots.node(task) for task in tasks})
+    else:
+        bits = dict.fromkeys(graph.topology.leaves, sum(1 << task for task in tasks))
+    columns = len(present) + 1
+    rows = [bits.get(leaf, 0) | (leaf.grad is not None) << len(present) for leaf in leaves]
+    packed = b"".join(row.to_bytes(-(-columns // 8), "little") for row in rows)
+    words = np.frombuffer(packed, np.uint8).reshape(len(leaves), -1)
+    return np.unpackbits(words, axis=1, count=columns, bitorder="little").astype(bool)
+
+
+def _shows_its_gradients(graph: Graph) -> bool:
+    """A custom function may return None or a sparse gradient, or run a backward pass of its own."""
+    topology = graph.topology
+    if graph.reentrant or graph.functions.communicates or topology.cpp_functions:
+        return False
+    if not all(traits_of(function_of(node)).pure for node in topology.functions):
+        return False
+    options = ((node, _SPARSE_OPTIONS.get(type(node).__name__)) for node in topology.nodes())
+    return not any(option and saved(node, option) for node, option in options)
+
+
+def _is_sparse(leaf: Tensor) -> bool:
+    return leaf.is_sparse or (leaf.grad is not None and leaf.grad.is_sparse)
