@@ -1,4 +1,4 @@
-"""Runs the GPU tests and benchmarks in under 8 minutes, and writes one report."""
+"""Builds the module, runs the GPU tests and benchmarks in under 9 minutes, and reports."""
 
 import argparse
 import os
@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from robgrad_fast._backends import select
-
 ROOT = Path(__file__).parents[1]
-SECONDS = 460
+SECONDS = 520
 
 
 class Stage(NamedTuple):
@@ -25,13 +23,23 @@ class Stage(NamedTuple):
     share: int  # of the time; what a stage leaves goes to the later ones
 
 
-def stages(architecture: int) -> list[Stage]:
+def stages(architecture: int, small: bool) -> list[Stage]:
+    tests = "pytest -q --tb=short -p no:cacheprovider --on-gpu tests/backends"
+    steps = "benchmarks.step --device cuda --no-plot"
+    if small:
+        return [
+            Stage("Build", "benchmarks.build", 2),
+            Stage("Tests", f"{tests} -k each_formulation", 3),
+            Stage("Kernels", "benchmarks.gpu_kernels --small", 1),
+            Stage("Whole steps", f"{steps} --rounds 1 --models MLP --tasks 3 --batch 2", 2),
+        ]
     return [
+        Stage("Build", "benchmarks.build", 3),
         # Several at once, which also fills Triton's cache for the other stages.
-        Stage("Compilation", f"tests.backends.compilation {architecture} --all", 3),
-        Stage("Tests", "pytest -q --tb=short --on-gpu tests/backends tests/kernels", 3),
-        Stage("Kernels", "benchmarks.gpu_kernels", 1),
-        Stage("Whole steps", "benchmarks.step --device cuda --rounds 3 --no-plot", 2),
+        Stage("Compilation", f"tests.backends.compilation {architecture} --all", 6),
+        Stage("Tests", f"{tests} tests/kernels", 4),
+        Stage("Kernels", "benchmarks.gpu_kernels", 2),
+        Stage("Whole steps", f"{steps} --rounds 3", 3),
     ]
 
 
@@ -56,15 +64,18 @@ def run(stage: Stage, limit: float) -> tuple[str, str]:
 
 
 def write_report(path: Path, heading: str, work: list[Stage], seconds: float) -> bool:
-    """Returns whether every stage passed. The file is whole after each one."""
+    """Returns whether every stage passed. Each is printed and saved as soon as it ends."""
     deadline, text, passed = time.monotonic() + seconds, f"# {heading}\n", True
     path.write_text(text, "utf-8")
+    print(text, end="", flush=True)
     for index, stage in enumerate(work):
         start, shares = time.monotonic(), sum(later.share for later in work[index:])
         verdict, output = run(stage, (deadline - start) * stage.share / shares)
         passed &= verdict == "passed"
-        print(line := f"{stage.title}: {verdict}, {time.monotonic() - start:.0f} s", flush=True)
-        text += f"\n## {line}\n\n`python -m {stage.command}`\n\n```\n{output.strip()}\n```\n"
+        section = f"\n## {stage.title}: {verdict}, {time.monotonic() - start:.0f} s\n"
+        section += f"\n`python -m {stage.command}`\n\n```\n{output.strip()}\n```\n"
+        print(section, end="", flush=True)
+        text += section
         path.write_text(text, "utf-8")
     return passed
 
@@ -73,21 +84,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu_report.md"))
     parser.add_argument("--seconds", type=float, default=SECONDS, help="default: %(default)s")
+    parser.add_argument("--small", action="store_true", help="try the command on tiny inputs")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    try:
-        select("triton", torch.device("cuda"))
-    except ValueError as error:
-        parser.error(str(error))
+    # The package cannot be asked, since it may not be built yet.
+    if not find_spec("triton") or torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        parser.error("it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later")
     from triton import __version__ as triton_version
 
     peer = f"TorchJD {version('torchjd')}" if find_spec("torchjd") else "no TorchJD"
     software = f"torch {torch.__version__}, Triton {triton_version}, {peer}"
     major, minor = torch.cuda.get_device_capability()
     heading = f"{torch.cuda.get_device_name()}: {software}"
-    passed = write_report(options.report, heading, stages(10 * major + minor), options.seconds)
-    print(f"Report: {options.report}")
+    work = stages(10 * major + minor, options.small)
+    passed = write_report(options.report, heading, work, options.seconds)
+    print(f"\nReport: {options.report}")
     return int(not passed)
 
 

@@ -1,5 +1,7 @@
 """Times the Triton kernels on the published shapes, with CUDA events and a flushed cache."""
 
+import argparse
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +10,7 @@ from statistics import geometric_mean, median
 import torch
 from torch import Tensor
 
+import robgrad_fast as rf
 from robgrad_fast._backends import SimplexProblem, select
 from robgrad_fast._workload import ALPHA, BETA, floor, plain_torch_step, random_problem
 
@@ -16,6 +19,7 @@ from .shapes import SHAPES, Shape
 from .table import print_table
 
 FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
+SMALL = {"small": Shape(11, 3_000)}
 
 
 def event_times(calls: Calls, rounds: int, device: torch.device) -> dict[str, float]:
@@ -86,5 +90,43 @@ def compare(device: torch.device, shapes: Mapping[str, Shape] = SHAPES, rounds: 
             print(f"\nOver the faster peer: {gain:.2f}× (geometric mean)", flush=True)
 
 
+def qp_rows(name: str, shape: Shape, rounds: int, device: torch.device) -> list[dict]:
+    """The QP alone and in a step, as graphs. Zeros cost it more rounds, and save reading rows."""
+    J, losses = random_problem(*shape, torch.float32, device)
+    spread = torch.linspace(1, 7, shape.tasks, device=device)
+    # A row that lies beyond another gets no weight from MGDA.
+    beyond = J.clone()
+    beyond[1::2].add_(J[:-1:2], alpha=2)
+    out, rows = torch.empty_like(J[0]), []
+    for kind, (matrix, values, alpha, beta) in {
+        "all positive": (J, losses, ALPHA, BETA),
+        "some zero": (J, spread, ALPHA, BETA),
+        "MGDA": (beyond, torch.zeros_like(losses), 1.0, 0.0),
+    }.items():
+        calls = {
+            "QP": partial(rf.simplex_qp, rf.gram(matrix), values, alpha=alpha, beta=beta),
+            "step": partial(rf.robgrad, matrix, values, alpha=alpha, beta=beta, out=out),
+        }
+        seconds = event_times({key: replay_of(call) for key, call in calls.items()}, rounds, device)
+        zeros = int((calls["QP"]() == 0).sum())
+        times = {f"{key}, µs": round(value * 1e6) for key, value in seconds.items()}
+        rows.append({"shape": name, "weights": kind, "zeros": f"{zeros} of {shape.tasks}"} | times)
+    return rows
+
+
+def compare_qps(device: torch.device, shapes: Mapping[str, Shape], rounds: int) -> None:
+    rows = [row for name, shape in shapes.items() for row in qp_rows(name, shape, rounds, device)]
+    print_table("QPs in float32 steps, replayed as graphs", rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_kernels", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="one tiny shape, once")
+    shapes, rounds = (SMALL, 1) if parser.parse_args().small else (SHAPES, 15)
+    warnings.filterwarnings("error", "robgrad_fast: Triton")  # or a fallback would be timed
+    compare(torch.device("cuda"), shapes, rounds)
+    compare_qps(torch.device("cuda"), shapes, rounds)
+
+
 if __name__ == "__main__":
-    compare(torch.device("cuda"))
+    main()

@@ -4,20 +4,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from robgrad_fast import _C
+from tests import properties  # noqa: F401 (it sets up Hypothesis)
 from tests.backends import devices
 from tests.cluster import Cluster
-
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("quick")
 
 
 class Target(NamedTuple):

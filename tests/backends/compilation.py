@@ -27,7 +27,7 @@ from robgrad_fast._backends.triton import TritonBackend
 from robgrad_fast._backends.triton.shapes import SHAPES, shape_for
 from robgrad_fast._types import AVERAGES, AutoProblem
 
-ONE_OF_EACH_KIND = [(torch.float32, 64), (torch.bfloat16, 16), (torch.float32, 4), (None, 16)]
+ONE_OF_EACH_KIND = [(torch.float32, 48), (torch.bfloat16, 16), (torch.float32, 4), (None, 16)]
 # Of a multiprocessor, on the supported GPU that has least. Each program takes 1 KB more.
 SHARED_MEMORY = 100 << 10
 
@@ -187,7 +187,7 @@ def main():
     )
     parser.add_argument("architectures", type=int, nargs="+", help="such as 80 90")
     parser.add_argument("--all", action="store_true", help="every variant, not one of each kind")
-    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
+    parser.add_argument("--jobs", type=int, default=min(16, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("nothing is compiled while TRITON_INTERPRET is set")

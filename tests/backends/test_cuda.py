@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import robgrad_fast as rf
+from robgrad_fast._balancer.inputs.parameters import Parameters
+from robgrad_fast._balancer.parallel import collectives
 from tests.backends.devices import TRITON
 from tests.oracle import assert_direction, assert_gram
 
@@ -75,6 +78,25 @@ def network():
     return torch.nn.Sequential(*layers).double(), torch.randn(16, 5).double()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tasks"),
+    [(torch.float32, 3), (torch.float32, 40), (torch.bfloat16, 11), (torch.float64, 6)],
+    ids=["pairs", "strips", "16 bits", "shared dot"],
+)
+def test_each_formulation_in_each_layout_and_with_both_solvers(dtype, tasks):
+    def rows(*shape):
+        return torch.randn(shape, device="cuda").to(dtype)
+
+    losses = 3 * torch.rand(tasks, device="cuda")
+    listed = [[rows(1029), rows(7, 9).T if k % 2 else rows(9, 7), None] for k in range(tasks)]
+    for J in (rows(tasks, 35 * 1024), rows(tasks, 1027), rows(333, tasks).T, listed):
+        assert_step(step(J, losses), J, losses)
+    # Pivoting must give up on this one: the direction is unique, but the weights are not.
+    J = torch.tensor([[1.0, 1.0], [-1.0, 1.0]]).repeat(tasks, 1)[:tasks].to(dtype).cuda()
+    result = rf.robgrad(J, torch.zeros_like(losses), alpha=1.0, beta=0.0)
+    assert result.weights[::2].sum().item() == pytest.approx(0.5, abs=1e-12)
+
+
 @each_form
 def test_the_kernels_never_wait(listed):
     J, losses = problem(11, 10_001, listed)
@@ -89,7 +111,11 @@ def test_the_kernels_never_wait(listed):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in METHODS), ("RobGrad", {"matrix_free": rf.MatrixFree(products=1)})],
+    [
+        *((name, {}) for name in METHODS),
+        ("RobGrad", {"matrix_free": rf.MatrixFree(products=1)}),
+        ("auto", {"every": 2}),
+    ],
     ids=str,
 )
 def test_a_balancer_never_waits_and_matches_the_cpu(name, options):
@@ -98,11 +124,87 @@ def test_a_balancer_never_waits_and_matches_the_cpu(name, options):
     train = trainer(on_gpu, METHODS[name](), x.cuda(), **options)
     train()
     with never_waiting():
-        weights = train()
+        later = [train() for _ in range(3)]
     on_cpu = trainer(model, METHODS[name](), x, **options)
     on_cpu()
-    torch.testing.assert_close(weights.cpu(), on_cpu(), rtol=1e-9, atol=1e-9)
+    for weights in later:
+        torch.testing.assert_close(weights.cpu(), on_cpu(), rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(on_gpu[0].weight.grad.cpu(), model[0].weight.grad)
+
+
+def test_a_custom_function_that_returns_all_the_losses_never_waits():
+    class Losses(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, outputs):
+            ctx.save_for_backward(outputs)
+            return outputs.square().sum(0)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    model, x = (value.cuda() for value in network())
+    balancer = rf.Balancer(model[0].parameters())
+    balancer.backward(Losses.apply(model(x)))
+    with never_waiting():
+        weights = balancer.backward(Losses.apply(model(x)))
+    assert weights.sum().item() == pytest.approx(1)
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    """Collectives as if a second rank sent the same values."""
+    dist = mock.Mock(get_world_size=lambda group: 2)
+    dist.all_reduce.side_effect = lambda values, op=None, *, group: op or values.mul_(2)
+    dist.all_gather_single.side_effect = lambda out, part, group: out.copy_(part.repeat(2))
+    dist.reduce_scatter_single.side_effect = lambda out, x, group: out.copy_(2 * x[: len(out)])
+    monkeypatch.setattr(collectives, "dist", dist)
+    monkeypatch.setattr(Parameters, "_process_group", lambda self: dist)
+    return dist
+
+
+@pytest.mark.parametrize("earlier", [None, 0.0, 1.0], ids="grad {}".format)
+@pytest.mark.parametrize("kind", ["exact", "auto", "weighted", "every", "features", "absent"])
+def test_a_step_across_ranks_waits_once(two_ranks, kind, earlier):
+    model, x = (value.cuda() for value in network())
+    method = {"auto": rf.AutoRobGrad, "weighted": rf.GroupDRO}.get(kind, rf.RobGrad)()
+    balancer = rf.Balancer(model[0].parameters(), method, model=model, every=1 + (kind == "every"))
+    to_host, waits, gathers = torch.Tensor.cpu, [], []
+
+    def counted(tensor):
+        waits.append(tensor)
+        torch.cuda.set_sync_debug_mode("default")
+        result = to_host(tensor)
+        torch.cuda.set_sync_debug_mode("error")
+        return result
+
+    def train(value):
+        for param in model.parameters():
+            param.grad = None if value is None else torch.full_like(param, value)
+        two_ranks.all_gather_single.reset_mock()
+        losses = list(model[2](features := model[:2](x)).square().mean(0))
+        losses[1] = None if kind == "absent" else losses[1]
+        balancer.backward(losses, features=features if kind == "features" else None)
+        gathers.append(two_ranks.all_gather_single.call_count)
+
+    train(None), train(None)
+    with never_waiting(), mock.patch.object(torch.Tensor, "cpu", counted):
+        train(earlier), train(earlier)
+    assert len(waits) == 2
+    assert gathers[3] == gathers[1] + bool(earlier)  # only a .grad that is not zero is averaged
+
+
+def test_a_graph_of_a_whole_period_of_every_solves_on_each_replay():
+    model, x = network()
+    train = trainer(copy.deepcopy(model).cuda(), METHODS["scheduled"](), x.cuda(), every=2)
+    with pytest.warns(rf.BalancerWarning, match="capture 2 steps in a row"):
+        graph, results = captured(lambda: (train(), train()))
+    on_cpu = trainer(model, METHODS["scheduled"](), x, every=2)
+    on_cpu(), on_cpu()
+    for _ in range(3):
+        graph.replay()
+        for weights in results:
+            torch.testing.assert_close(weights.cpu(), on_cpu(), rtol=1e-9, atol=1e-9)
 
 
 @each_form

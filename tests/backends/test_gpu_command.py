@@ -1,6 +1,7 @@
 """The GPU command's own logic, with the interpreter and a clock in place of a GPU."""
 
 import contextlib
+import subprocess
 import sys
 import time
 
@@ -12,7 +13,7 @@ from benchmarks.shapes import Shape
 from tests.backends.devices import TRITON
 
 
-def test_the_report_keeps_every_stage_that_fails_or_overruns(tmp_path):
+def test_the_report_keeps_every_stage_that_fails_or_overruns(tmp_path, capsys):
     slow = "timeit -n1 print('begun');__import__('time').sleep(99)"
     work = [
         gpu.Stage("Slow", slow, 1),
@@ -24,6 +25,7 @@ def test_the_report_keeps_every_stage_that_fails_or_overruns(tmp_path):
     report = path.read_text("utf-8")
     for part in ("Slow: OUT OF TIME", "\nbegun\n", "Broken: FAILED", "No module", "Zen: passed"):
         assert part in report
+    assert capsys.readouterr().out == report
     assert gpu.write_report(path, "A card", work[2:], seconds=30)
 
 
@@ -33,6 +35,13 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         gpu.main()
     assert "no CUDA device" in capsys.readouterr().err
+
+
+def test_it_starts_without_the_package_or_any_extra():
+    absent = "dict.fromkeys(['robgrad_fast', 'hypothesis', 'tabulate', 'pybind11'])"
+    code = f"import sys; sys.modules.update({absent}); import benchmarks.build, benchmarks.gpu"
+    code += ", benchmarks.table, tests.properties"
+    assert subprocess.run([sys.executable, "-c", code], cwd=gpu.ROOT).returncode == 0
 
 
 class Clock:
@@ -61,3 +70,5 @@ def test_the_kernel_benchmark_has_every_column(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert output.count("| tiny") == output.count("split graph") == output.count("plain torch") == 2
     assert output.count("TorchJD UPGrad") == output.count("Over the faster peer") == 1
+    rows = gpu_kernels.qp_rows("tiny", Shape(11, 300), 1, torch.device("cpu"))
+    assert [row["zeros"].startswith("0 ") for row in rows] == [True, False, False]

@@ -26,6 +26,7 @@ if DEVICE is None:
     pytest.skip("Triton cannot run here", allow_module_level=True)
 
 from robgrad_fast._backends import triton as backend
+from robgrad_fast._backends.triton import plans, tree
 
 STEP = ["gram_kernel", "combine_kernel"]
 
@@ -37,7 +38,7 @@ def launches():
 
         def taken():
             calls, spy.call_args_list = spy.call_args_list, type(spy.call_args_list)()
-            return [(call.args[0].fn.__name__, call.args[1]) for call in calls]
+            return [(call.args[0].name, call.args[1]) for call in calls if call.args[1]]
 
         yield taken
 
@@ -68,6 +69,30 @@ def test_each_further_dtype_adds_two_launches(launches):
     assert sorted(names(launches)) == sorted(2 * STEP)
 
 
+@pytest.mark.parametrize("broken", ["gram_kernel", "combine_kernel"])
+def test_if_a_kernel_does_not_compile_torch_takes_over_before_j_is_overwritten(broken, monkeypatch):
+    launch = backend.launch
+
+    def failing(variant, *arguments):
+        if variant.name == broken and variant.constants[0].is_fp16():
+            raise backend.CompileError(f"Triton could not compile {broken}")
+        launch(variant, *arguments)
+
+    monkeypatch.setattr(backend, "launch", failing)
+    kernels, problem = backend.TritonBackend(), SimplexProblem(torch.ones(3).to(DEVICE), None, 1, 1)
+
+    def check():
+        J = [[row[:50].clone(), row[50:].half()] for row in torch.randn(3, 99, device=DEVICE)]
+        original = [[entry.clone() for entry in row] for row in J]
+        result = kernels.robgrad(J, problem, J[0])
+        assert_gram(result.gram, original)
+        assert_direction(result.direction, original, result.weights)
+
+    with pytest.warns(rf.BalancerWarning, match=f"compile {broken}. Using backend 'torch'"):
+        check()
+    check()  # a second warning would be an error
+
+
 def test_64_tasks_take_the_fused_launch_and_65_the_general_path(launches):
     step(torch.randn(64, 70, device=DEVICE))
     assert names(launches) == STEP
@@ -76,10 +101,11 @@ def test_64_tasks_take_the_fused_launch_and_65_the_general_path(launches):
 
 
 def test_two_levels_of_programs_give_the_same_bits_on_every_call(launches, monkeypatch):
-    monkeypatch.setattr(backend, "multiprocessors", lambda device: 17)
+    monkeypatch.setattr(plans, "multiprocessors", lambda device: 17)
+    monkeypatch.setattr(backend, "gram_plan", plans.gram_plan.__wrapped__)
     J = torch.randn(16, 34 * 256, device=DEVICE)
     first = step(J)
-    assert launches()[0][1] == 34 > backend.tree.FAN_IN.value
+    assert launches()[0][1] == 34 > tree.FAN_IN.value
     step(torch.randn(3, 5000, device=DEVICE))
     assert all(map(torch.equal, first, step(J)))
 
@@ -96,7 +122,7 @@ def test_the_workspace_does_not_grow_with_n(monkeypatch):
     monkeypatch.setattr(backend, "launch", lambda *arguments, **options: None)
 
     def allocations(size):
-        with mock.patch.object(backend, "_empty", wraps=backend._empty) as spy:
+        with mock.patch.object(torch, "zeros", wraps=torch.zeros) as spy:
             rf.gram(torch.ones((), device=DEVICE).expand(40, size), backend="triton")
         return [call.args for call in spy.call_args_list]
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import robgrad_fast as rf
+from tests.properties import given, st
 
 
 def solve(target, gram, losses, previous=None, **coefficients):

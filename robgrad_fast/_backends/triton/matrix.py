@@ -51,7 +51,7 @@ def scaled(matrix, left, right, diagonal):
 @triton.jit
 def row_of(matrix, place, P: tl.constexpr):
     if P > _LANES:
-        row = tl.sum(tl.where((tl.arange(0, P) == place)[:, None], matrix, 0), 0)
+        row = _sum_of_rows(tl.where((tl.arange(0, P) == place)[:, None], matrix, 0))
     else:
         row = matrix[0]
         for i in tl.static_range(1, P):
@@ -76,12 +76,19 @@ def plus_outer(matrix, left, right):
 def times(matrix, vector):
     P: tl.constexpr = vector.shape[0]
     if P > _LANES:
-        product = tl.sum(matrix * vector[:, None], 0)
+        product = _sum_of_rows(matrix * vector[:, None])
     else:
         product = matrix[0] * entry(vector, 0)
         for i in tl.static_range(1, P):
             product = tl.fma(matrix[i], entry(vector, i), product)
     return product
+
+
+@triton.jit
+def _sum_of_rows(matrix):
+    """In two stages, so that a thread has several short chains of additions and not a long one."""
+    P: tl.constexpr = matrix.shape[0]
+    return tl.sum(tl.sum(tl.reshape(matrix, (P // 8, 8, P)), 0), 0)
 
 
 @triton.jit

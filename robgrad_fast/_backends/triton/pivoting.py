@@ -25,6 +25,11 @@ _LEAST_PIVOT = tl.constexpr(2.0**-17)  # below this, float32 leaves too few digi
 _ROUNDS = tl.constexpr(12)  # block pivoting can cycle, and usually ends within 5
 _REFINEMENTS = tl.constexpr(8)
 
+# What can be wrong with a coordinate, from the least grave. Only an inexact point can improve.
+_WRONG_SIGN = tl.constexpr(1)
+_INEXACT = tl.constexpr(2)
+_NOT_FINITE = tl.constexpr(3)
+
 
 @triton.jit
 def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexpr):
@@ -49,7 +54,8 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
     norms = tl.sqrt_rn(pivots).to(tl.float64) * _power_of_two(exponents)
 
     guess = _guess(pivots, normal, slopes, valid)
-    tableau, free, response, start, height, hopeful = _pivot(tableau, normal, slopes, guess)
+    tableau, support, response, start, height, hopeful = _pivot(tableau, normal, slopes, guess)
+    free = _mask(support, P)
     point = normal.to(tl.float64) * start.to(tl.float64)
     level_factor = _power_of_two(2 * least)
     level = height.to(tl.float64) * level_factor
@@ -63,14 +69,14 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
         residual = gradient - level
         total = tl.sum(point, 0)
         noise = (norms * tl.sum(norms * point, 0) + tl.abs(linear) + tl.abs(level)) * _ROUNDING
-        # Written so that NaN and infinity fail.
-        level_enough = (tl.abs(residual) <= noise) & (tl.abs(1 - total) <= _ROUNDING)
-        optimal = (point >= 0) & (residual >= -noise) & (0 * (residual + noise) == 0)
-        faults = tl.where(free & ~level_enough, 2, (valid & ~optimal).to(tl.int32))
-        worst = tl.max(faults, 0)
+        inexact = (tl.abs(residual) > noise) | (tl.abs(1 - total) > _ROUNDING)
+        wrong_sign = (point < 0) | (residual < -noise)
+        faults = tl.where(free & inexact, _INEXACT, tl.where(wrong_sign, _WRONG_SIGN, 0))
+        faults = tl.where(0 * (residual + noise) == 0, faults, _NOT_FINITE)
+        worst = tl.max(tl.where(valid, faults, 0), 0)
         steps += 1
         solved = worst == 0
-        refining = (worst == 2) & (steps < _REFINEMENTS)
+        refining = (worst == _INEXACT) & (steps < _REFINEMENTS)
         if refining:
             errors = (residual * slope_factors).to(tl.float32)
             step = tl.where(free, -_swept(tableau, free, errors), 0)
@@ -105,34 +111,34 @@ def _pivot(tableau, normal, slopes, guess):
     """
     P: tl.constexpr = normal.shape[0]
     index = tl.arange(0, P)
-    free = index < 0
-    response = normal
-    values = tl.zeros((P,), tl.float32)
+    response, values = tl.zeros((P,), tl.float32), tl.zeros((P,), tl.float32)
     height = tl.zeros((), tl.float32)
-    swaps = _bits(guess)
-    curved = index >= 0
+    support, swaps = tl.zeros((), tl.int64), _bits(guess)
     rounds = tl.zeros((), tl.int32)
     while (swaps != 0) & (rounds < _ROUNDS):
         while swaps != 0:
             lowest = swaps & -swaps
-            swaps ^= lowest
             place = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
-            chosen = index == place
             row = matrix.row_of(tableau, place, P)
-            pivot = matrix.entry(tl.where(free, row - 2, row), place)
-            curved &= ~chosen | free | (pivot > _LEAST_PIVOT)
-            row -= chosen.to(tl.float32)
+            pivot = matrix.entry(row, place)
+            # Without curvature, the optimality conditions could hold at a saddle.
+            curvature = tl.where(pivot > _LEAST_PIVOT, pivot, float("nan"))
+            pivot = tl.where((support & lowest) != 0, pivot - 2, curvature)
+            row -= (index == place).to(tl.float32)
             tableau = matrix.plus_outer(tableau, row, row * tl.div_rn(-1.0, pivot))
-            free ^= chosen
+            support ^= lowest
+            swaps ^= lowest
+        free = _mask(support, P)
         response, drift = _swept(tableau, free, normal), _swept(tableau, free, slopes)
         pull = 1 + tl.sum(tl.where(free, normal * drift, 0), 0)
         height = tl.div_rn(pull, tl.sum(tl.where(free, normal * response, 0), 0))
         # A free coordinate's value, or the negative of a fixed one's multiplier.
         values = height * response - drift
         swaps = _bits(tl.where(free, values < 0, (values > 0) & (normal > 0)))
-        rounds = tl.where(any_of(~curved), _ROUNDS + 1, rounds + 1)
-    ended = (swaps == 0) & (rounds > 0) & (rounds <= _ROUNDS)
-    return tableau, free, tl.where(free, response, 0), tl.where(free, values, 0), height, ended
+        rounds += 1
+    free = _mask(support, P)
+    response, values = tl.where(free, response, 0), tl.where(free, values, 0)
+    return tableau, support, response, values, height, (swaps == 0) & (support != 0)
 
 
 @triton.jit
@@ -145,6 +151,11 @@ def _swept(tableau, free, vector):
 def _bits(mask):
     """A set of coordinates as one integer, which every thread can go through by itself."""
     return tl.sum(mask.to(tl.int64) << tl.arange(0, mask.shape[0]).to(tl.int64), 0)
+
+
+@triton.jit
+def _mask(bits, P: tl.constexpr):
+    return ((bits >> tl.arange(0, P).to(tl.int64)) & 1) != 0
 
 
 @triton.jit
