@@ -13,7 +13,7 @@ from .gram import program_gram
 from .launch import kernel
 from .pivoting import try_simplex
 from .tree import split_workspace, store_gram, sum_over_programs
-from .values import all_finite, load_gram, read
+from .values import all_finite, load_gram, passed, read
 
 _DECAY = tl.constexpr(rule.DECAY)
 _SPIKE = tl.constexpr(rule.SPIKE)
@@ -119,7 +119,7 @@ def _solve_auto(gram_at, tasks, weights, state, operands, P: tl.constexpr):
     remaining = tl.maximum(remaining, one * _LEAST_REMAINING)
     floors = tl.maximum(mean_norms * _AVERAGE_FLOOR, peak_norms * _PEAK_FLOOR * remaining)
     scales = tl.maximum(norms, floors)
-    inverse_scales = tl.where(scales > 0, 1 / scales, 0)
+    inverse_scales = passed(tl.where(scales > 0, 1 / scales, 0))
     scaled_gram = gram * inverse_scales[:, None] * inverse_scales[None, :]
 
     steps = tl.load(length + 1) + 1
@@ -168,6 +168,7 @@ def _solve_shares(scaled_gram, source, remaining, priority, previous, finite):
     one = tl.full((), 1, tl.float64)
     shares, solved = try_simplex(gram_at, tasks, one, units, 2 * one * _BETA, linear, False)
     if ~(solved & finite):
+        linear, anchor = passed(linear), passed(anchor)
         identity = ((index[:, None] == index[None, :]) & valid[:, None]).to(tl.float64)
         hessian = scaled_gram + 2 * identity * _BETA
         shares = tl.full(index.shape, float("nan"), tl.float64)
@@ -186,4 +187,4 @@ def _direction_length(scaled_gram, shares):
 
 @triton.jit
 def _quadratic_form(matrix, vector):
-    return tl.sum(tl.sum(matrix * vector[None, :], 1) * vector, 0)
+    return tl.sum(tl.sum(matrix * passed(vector)[None, :], 1) * vector, 0)

@@ -190,11 +190,11 @@ def _dots(
     if column < end:
         strips = ()
         for strip in tl.static_range(STRIPS):
-            rows = tl.arange(0, HEIGHT)
-            if DOTS > 1 and LAYOUT == tiles.ALIGNED:
-                rows = _fragment_rows(HEIGHT, WIDTH // (512 // DTYPE.primitive_bitwidth))
-            rows += strip * HEIGHT
-            strips += (_starts(source, rows, DTYPE, LAYOUT),)
+            rows = tl.arange(strip * HEIGHT, (strip + 1) * HEIGHT)
+            if DOTS > 1:
+                strips += (_piece_starts(source, rows, DTYPE, WIDTH, LAYOUT),)
+            else:
+                strips += (_starts(source, rows, DTYPE, LAYOUT),)
         tile = _load_tile(strips, column, end, HEIGHT, WIDTH, DOTS, LAYOUT)
         while column < end:
             run_end = tl.minimum(column + _FLUSH * WIDTH, end)
@@ -221,10 +221,10 @@ def _load_tile(
     tile = ()
     for i in tl.static_range(len(strips)):
         starts, present = strips[i]
-        if DOTS > 1 and LAYOUT == tiles.ALIGNED:
-            tile += (_load_fragments(starts, present, column, end, HEIGHT, WIDTH, DOTS),)
+        if DOTS > 1:
+            tile += (_load_pieces(starts, present, column, end, HEIGHT, WIDTH, DOTS, LAYOUT),)
         else:
-            tile += (_by_warp(_load(starts, present, column, end, WIDTH, LAYOUT), DOTS),)
+            tile += (_load(starts, present, column, end, WIDTH, LAYOUT),)
     return tile
 
 
@@ -237,27 +237,43 @@ def _by_warp(strip, DOTS: tl.constexpr):
 
 
 @triton.jit
-def _fragment_rows(HEIGHT: tl.constexpr, PIECES: tl.constexpr):
-    """The row of each piece that `_load_fragments` reads. A row of the tile has `PIECES`."""
-    piece = tl.arange(0, HEIGHT * PIECES)
-    return piece // (8 * PIECES) * 8 + piece % 8
+def _piece_starts(source, rows, DTYPE: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr):
+    """`_starts` for each piece that `_load_pieces` reads."""
+    entry, blocks, tasks, address, row_bytes = source
+    GROUPS: tl.constexpr = rows.shape[0] // 8
+    PIECES: tl.constexpr = WIDTH // (
+        512 // DTYPE.primitive_bitwidth if LAYOUT == tiles.ALIGNED else 4
+    )
+    addresses = tiles.addresses_of(entry, blocks, rows, rows < tasks, address + rows * row_bytes)
+    addresses = tl.broadcast_to(tl.reshape(addresses, (GROUPS, 8))[:, None, :], (GROUPS, PIECES, 8))
+    addresses = tl.reshape(addresses, (GROUPS * PIECES * 8,))
+    return tiles.pointers_to(addresses, DTYPE, LAYOUT), addresses != 0
 
 
 @triton.jit
-def _load_fragments(
-    starts, present, column, end, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DOTS: tl.constexpr
+def _load_pieces(
+    starts,
+    present,
+    column,
+    end,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DOTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ):
     """A strip as `_by_warp` gives it, but for the order of its columns, on which G does not depend.
 
-    A tensor core wants 8 rows across a warp, with 4 lanes to a row. Read in pieces of 64 bytes, 8
-    rows at a time, each value lands in the lane that needs it, and none goes through shared memory.
+    A tensor core wants 8 rows across a warp, with 4 lanes to a row. A piece is what 4 lanes load at
+    once. Read 8 rows at a time, each value lands where it is needed, without shared memory.
     """
-    PIECES: tl.constexpr = starts.shape[0] // HEIGHT
+    PIECES: tl.constexpr = starts.shape[0] // HEIGHT  # in a row
     LENGTH: tl.constexpr = WIDTH // PIECES
-    piece = tl.arange(0, HEIGHT * PIECES)[:, None]
-    offsets = piece // 8 % PIECES * LENGTH + tl.arange(0, LENGTH)[None, :]
-    pointers = tiles.tile_at(starts[:, None], column, WIDTH) + offsets
-    pieces = tl.load(pointers, present[:, None] & (column < end), other=0)
+    piece = tl.arange(0, HEIGHT * PIECES)[:, None] // 8 % PIECES
+    offsets = (
+        piece % DOTS * (WIDTH // DOTS) + piece // DOTS * LENGTH + tl.arange(0, LENGTH)[None, :]
+    )
+    mask = present[:, None] & tiles.inside(offsets, column, end, WIDTH, LAYOUT)
+    pieces = tl.load(tiles.tile_at(starts[:, None], column, WIDTH) + offsets, mask, other=0)
     pieces = tl.reshape(pieces, (HEIGHT // 8, PIECES // DOTS, DOTS, 8, 4, LENGTH // 4))
     return tl.reshape(tl.permute(pieces, (2, 0, 3, 1, 5, 4)), (DOTS, HEIGHT, WIDTH // DOTS))
 
@@ -273,7 +289,7 @@ def _load(starts, present, column, end, WIDTH: tl.constexpr, LAYOUT: tl.constexp
         # Threads lie along the last axis first. If it is short, each thread reads few rows, and
         # their addresses fit in its registers. It is never under a 32-byte sector.
         BYTES: tl.constexpr = starts.dtype.element_ty.primitive_bitwidth // 8
-        RUN: tl.constexpr = min(WIDTH, min(64, 2048 // P) // BYTES)
+        RUN: tl.constexpr = min(WIDTH, 2048 // (P * BYTES))
         offsets = tl.arange(0, WIDTH // RUN)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
         mask = present[None, :, None] & tiles.inside(offsets, column, end, WIDTH, LAYOUT)
         runs = tl.load(tiles.tile_at(starts[None, :, None], column, WIDTH) + offsets, mask, other=0)

@@ -7,7 +7,7 @@ values move by shuffles, with no barrier. A larger one is a 2-D tensor, which th
 import triton
 import triton.language as tl
 
-from .values import cells_of, symmetric
+from .values import cells_of, passed, symmetric
 
 _LANES = tl.constexpr(32)
 
@@ -38,8 +38,8 @@ def scaled(matrix, left, right, diagonal):
     P: tl.constexpr = left.shape[0]
     index = tl.arange(0, P)
     if P > _LANES:
-        entries = (matrix * left[:, None] * right[None, :]).to(tl.float32)
-        result = tl.where(index[:, None] == index[None, :], diagonal[None, :], entries)
+        entries = (matrix * passed(left)[:, None] * passed(right)[None, :]).to(tl.float32)
+        result = tl.where(index[:, None] == index[None, :], passed(diagonal)[None, :], entries)
     else:
         result = ()
         for i in tl.static_range(P):
@@ -76,7 +76,7 @@ def plus_outer(matrix, left, right):
 def times(matrix, vector):
     P: tl.constexpr = vector.shape[0]
     if P > _LANES:
-        product = _sum_of_rows(matrix * vector[:, None])
+        product = _sum_of_rows(matrix * passed(vector)[:, None])
     else:
         product = matrix[0] * entry(vector, 0)
         for i in tl.static_range(1, P):

@@ -54,12 +54,13 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
     norms = tl.sqrt_rn(pivots).to(tl.float64) * _power_of_two(exponents)
 
     guess = _guess(pivots, normal, slopes, valid)
-    tableau, support, response, start, height, hopeful = _pivot(tableau, normal, slopes, guess)
+    tableau, support, response, start, height, stiffness, hopeful = _pivot(
+        tableau, normal, slopes, guess
+    )
     free = _mask(support, P)
     point = normal.to(tl.float64) * start.to(tl.float64)
     level_factor = _power_of_two(2 * least)
     level = height.to(tl.float64) * level_factor
-    stiffness = tl.div_rn(1.0, tl.sum(normal * response, 0))
 
     steps = tl.zeros((), tl.int32)
     refining = hopeful & (steps == 0)
@@ -67,8 +68,8 @@ def try_simplex(gram, tasks, alpha, units, ridge, linear, SYMMETRIC: tl.constexp
     while refining:
         gradient = alpha * (units * matrix.times(entries, units * point)) + ridge * point + linear
         residual = gradient - level
-        total = tl.sum(point, 0)
-        noise = (norms * tl.sum(norms * point, 0) + tl.abs(linear) + tl.abs(level)) * _ROUNDING
+        total, extent = _sums(point, norms * point)
+        noise = (norms * extent + tl.abs(linear) + tl.abs(level)) * _ROUNDING
         inexact = (tl.abs(residual) > noise) | (tl.abs(1 - total) > _ROUNDING)
         wrong_sign = (point < 0) | (residual < -noise)
         faults = tl.where(free & inexact, _INEXACT, tl.where(wrong_sign, _WRONG_SIGN, 0))
@@ -95,8 +96,9 @@ def _guess(pivots, normal, slopes, valid):
     free = valid
     shrinking = tl.zeros((), tl.int32) == 0
     while shrinking:
-        pull = 1 + tl.sum(tl.where(free, response * slopes, 0), 0)
-        kept = free & (slopes * tl.sum(tl.where(free, response * normal, 0), 0) <= pull * normal)
+        moving = tl.where(free, response, 0)
+        pull, compliance = _sums(tl.where(free, moving * slopes, 0), moving * normal)
+        kept = free & (slopes * compliance <= (1 + pull) * normal)
         shrinking = any_of(free & ~kept)
         free = kept
     return free
@@ -107,12 +109,12 @@ def _pivot(tableau, normal, slopes, guess):
     """Swaps every coordinate that has the wrong sign, until none has.
 
     Returns the tableau, the free coordinates, how they move with the constraint's multiplier,
-    their values, that multiplier, and whether it came to an end.
+    their values, that multiplier, how it moves with the constraint's value, and whether it ended.
     """
     P: tl.constexpr = normal.shape[0]
     index = tl.arange(0, P)
     response, values = tl.zeros((P,), tl.float32), tl.zeros((P,), tl.float32)
-    height = tl.zeros((), tl.float32)
+    height, stiffness = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     support, swaps = tl.zeros((), tl.int64), _bits(guess)
     rounds = tl.zeros((), tl.int32)
     while (swaps != 0) & (rounds < _ROUNDS):
@@ -130,21 +132,35 @@ def _pivot(tableau, normal, slopes, guess):
             swaps ^= lowest
         free = _mask(support, P)
         response, drift = _swept(tableau, free, normal), _swept(tableau, free, slopes)
-        pull = 1 + tl.sum(tl.where(free, normal * drift, 0), 0)
-        height = tl.div_rn(pull, tl.sum(tl.where(free, normal * response, 0), 0))
+        pull, compliance = _sums(
+            tl.where(free, normal * drift, 0), tl.where(free, normal * response, 0)
+        )
+        stiffness = tl.div_rn(1.0, compliance)
+        height = (1 + pull) * stiffness
         # A free coordinate's value, or the negative of a fixed one's multiplier.
         values = height * response - drift
         swaps = _bits(tl.where(free, values < 0, (values > 0) & (normal > 0)))
         rounds += 1
     free = _mask(support, P)
     response, values = tl.where(free, response, 0), tl.where(free, values, 0)
-    return tableau, support, response, values, height, (swaps == 0) & (support != 0)
+    return tableau, support, response, values, height, stiffness, (swaps == 0) & (support != 0)
 
 
 @triton.jit
 def _swept(tableau, free, vector):
     """On the free coordinates, inverse × vector. On the others, what that leaves of `vector`."""
     return tl.where(free, 2 * vector, vector) - matrix.times(tableau, tl.where(free, vector, 0))
+
+
+@triton.jit
+def _sums(first, second):
+    """Two sums for the barriers of one."""
+    return tl.reduce((first, second), 0, _add_both)
+
+
+@triton.jit
+def _add_both(first, second, other_first, other_second):
+    return first + other_first, second + other_second
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from .gram import program_gram
 from .launch import kernel
 from .pivoting import try_simplex
 from .tree import split_workspace, store_gram, sum_over_programs
-from .values import all_finite, load_gram, read
+from .values import all_finite, load_gram, passed, read
 
 _RIDGE = tl.constexpr(1e-4)  # of the trace, when the barrier's constraints conflict
 
@@ -118,12 +118,13 @@ def _solve_simplex(
     solution, solved = try_simplex(gram, tasks, alpha, units, 2 * beta, linear, SYMMETRIC)
     legal = (alpha >= 0) & (beta >= 0)
     if ~(solved & legal):
+        units, linear, previous = passed(units), passed(linear), passed(previous)
         hessian = alpha * (load_gram(gram, tasks, P) * units[:, None] * units[None, :])
         hessian += tl.where((index[:, None] == index[None, :]) & valid[:, None], 2 * beta, 0)
         solution = tl.full(index.shape, float("nan"), tl.float64)
         if all_finite(hessian, linear) & legal:
             if (alpha == 0) & (beta == 0):
-                worst = (valid & (regrets == 0)).to(tl.float64)
+                worst = (valid & (passed(regrets) == 0)).to(tl.float64)
                 solution = worst / tl.sum(worst, 0)
             else:
                 solution = minimize(hessian, linear, 0.0, previous, valid, True)[0]

@@ -36,6 +36,13 @@ def load_gram(gram, tasks, P: tl.constexpr):
 
 
 @triton.jit
+def passed(vector):
+    """`vector`, passed between the threads. To spread it over a matrix, the compiler would rather
+    have each thread compute again every entry that it needs, with all its loads and divisions."""
+    return tl.gather(vector, tl.arange(0, vector.shape[0]), 0)
+
+
+@triton.jit
 def all_finite(matrix, vector):
     """Zero times a value is zero, unless the value is not finite."""
     return tl.sum(tl.sum(0 * matrix, 1) + 0 * vector, 0) == 0
