@@ -93,6 +93,10 @@ def robgrad(
         >>> robgrad(torch.eye(2), [1.0, 0.5], alpha=1.0, beta=0.0).direction.tolist()
         [0.75, 0.25]
     """
+    if type(J) is Tensor:
+        kernels = _select(backend, J.device)
+        if result := kernels.quick_robgrad(J, losses, previous, alpha, beta, out):
+            return result
     tasks, device = tasks_and_device(J)
     problem = _check_problem(tasks, device, losses, previous, alpha, beta)
     return _select(backend, device or problem.losses.device).robgrad(J, problem, out)

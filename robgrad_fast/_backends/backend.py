@@ -63,6 +63,12 @@ class Backend(ABC):
         solution = self.auto_qp(gram, problem)
         return AutoResult(self.combine(J, solution.weights, out), solution, gram)
 
+    def quick_robgrad(
+        self, J: Tensor, losses: object, previous: object, alpha: object, beta: object, out: Out
+    ) -> RobGradResult | None:
+        """`rf.robgrad` on unchecked arguments of the usual kind. None leaves it to `robgrad`."""
+        return None
+
     def robgrad(self, J: Jacobian, problem: SimplexProblem, out: Out) -> RobGradResult:
         gram = self.gram(J)
         weights = self.simplex_qp(gram, problem)

@@ -49,7 +49,7 @@ def compiled_by(call):
     """The kernels that `call` would launch, in order."""
     kernels = []
 
-    def compile_only(variant, programs, device, *arguments):
+    def compile_only(variant, programs, device, arguments):
         kernels.append(variant.compile(*arguments))
 
     with mock.patch.object(backend, "launch", compile_only):

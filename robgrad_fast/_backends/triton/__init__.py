@@ -1,6 +1,7 @@
 """The Triton back end. A step is two launches, and for p ≤ 64 the host never waits for them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import check_gram, tasks_and_device
+from ..._extension import _C
 from ..._types import (
     AVERAGES,
     AutoProblem,
@@ -24,11 +26,12 @@ from ..backend import Backend, SimplexProblem
 from ..portable import PortableBackend
 from . import auto, solve
 from .launch import INTERPRETED, CompileError, driver_fault, launch
-from .parts import Part, describe
+from .parts import Part, dense, describe
 from .plans import combine_plan, gram_plan, solver_variant
 from .shapes import MOST_TASKS
-from .small import NO_PROBLEM, SmallOperands
+from .small import ABSENT, NO_PROBLEM, SmallOperands, plain_vector
 
+_NUMBERS = (float, int)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -117,6 +120,50 @@ class TritonBackend(Backend):
         _combine(parts, tasks, device, applied, workspace)
         return RobGradResult(direction, weights, matrix)
 
+    def quick_robgrad(
+        self, J: Tensor, losses: object, previous: object, alpha: object, beta: object, out: Out
+    ) -> RobGradResult | None:
+        """`robgrad` in a straight line, since on a small J the host's time is the step's."""
+        if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)):
+            return None
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf) or J.ndim != 2 or J.is_neg():
+            return None
+        operands = _C.Operands(J)
+        (tasks, size), device, dtype = J.shape, J.device, J.dtype
+        given = plain_vector(losses, tasks, device)
+        anchor = ABSENT if previous is None else plain_vector(previous, tasks, device)
+        if not (given and anchor) or tasks > MOST_TASKS:
+            return None
+        direction = operands.direction(out)
+        read, write = dense(J, direction)
+        variant, programs, span, words = gram_plan(False, tasks, dtype, size, device)
+        workspace = torch.zeros(words, dtype=torch.int64, device=device)
+        weights = workspace.new_empty(tasks, dtype=torch.float64)
+        matrix = weights.new_empty(tasks, tasks)
+        head = workspace, workspace, matrix, matrix, 0, 0, tasks, span
+        problem = (
+            weights,
+            weights,
+            1,
+            *given,
+            *anchor,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            float(alpha),
+            float(beta),
+        )
+        try:
+            launch(variant, programs, device, head + read + problem)
+            variant, programs, span, _ = combine_plan(dtype, size, device)
+            launch(variant, programs, device, (workspace, weights, 1, 0, tasks, span, *write))
+        except CompileError:
+            return None
+        return RobGradResult(direction, weights, matrix)
+
     @_falling_back
     def auto_qp(self, gram: Tensor, problem: AutoProblem) -> AutoSolution:
         tasks, device = len(gram), gram.device
@@ -174,9 +221,8 @@ def _gram(
         earlier, matrix = matrix, _empty(device, tasks, tasks)
         sums = (matrix, matrix, 0) if earlier is None else (earlier, matrix, 1)
         rest = problem if solves else (matrix, matrix, 0, *NO_PROBLEM)
-        launch(
-            variant, programs, device, header, workspace, *sums, blocks, tasks, span, *read, *rest
-        )
+        arguments = header, workspace, *sums, blocks, tasks, span, *read, *rest
+        launch(variant, programs, device, arguments)
     assert matrix is not None
     return matrix, workspace
 
@@ -195,7 +241,7 @@ def _simplex_qp(gram: Tensor, problem: SimplexProblem) -> tuple[Tensor, Tensor]:
 
 def _solve(function: Any, gram: Tensor, *arguments: Any) -> None:
     matrix = SmallOperands(gram.device).as_float64("gram", check_gram(gram), gram.shape)
-    launch(solver_variant(function, len(gram)), 1, gram.device, matrix, *arguments)
+    launch(solver_variant(function, len(gram)), 1, gram.device, (matrix, *arguments))
 
 
 def _combine(
@@ -214,18 +260,8 @@ def _combine(
             variant, programs, span, _ = combine_plan(dtype, columns, device)
             if header is None:  # not read, but it must have the table's dtype
                 header = weights.view(torch.int64) if workspace is None else workspace
-            launch(
-                variant,
-                programs * runs,
-                device,
-                header,
-                weights,
-                skips_zeros,
-                blocks,
-                tasks,
-                span,
-                *write,
-            )
+            arguments = header, weights, skips_zeros, blocks, tasks, span, *write
+            launch(variant, programs * runs, device, arguments)
 
 
 def _empty(device: torch.device, *shape: int) -> Tensor:

@@ -72,11 +72,15 @@ class Variant:
             raise CompileError(self._failures[device]) from error
         finally:
             notice.cancel()
-        self.binaries[device] = binary
-        return binary
+        # The last three stand for the launch's metadata and hooks.
+        handles = binary.function, binary.packed_metadata, None, None, None
+        self.binaries[device] = binary, binary.run, handles
+        return self.binaries[device]
 
 
-def launch(variant: Variant, programs: int, device: torch.device, *arguments: object) -> None:
+def launch(
+    variant: Variant, programs: int, device: torch.device, arguments: tuple[object, ...]
+) -> None:
     """On the current stream of `device`, which need not be the current device. With no programs,
     it only compiles.
 
@@ -90,17 +94,16 @@ def launch(variant: Variant, programs: int, device: torch.device, *arguments: ob
     current = driver.get_current_device()
     if device.index not in (current, None):
         with torch.cuda.device(device):
-            return launch(variant, programs, device, *arguments)
-    binary = variant.binaries.get(current) or variant.load(current, arguments)
+            return launch(variant, programs, device, arguments)
+    binary, run, handles = variant.binaries.get(current) or variant.load(current, arguments)
     if not programs:
         return
     hook = _knobs.launch_enter_hook
     if getattr(hook, "calls", hook):  # a profiler is listening
         binary[programs, 1, 1](*arguments, *variant.constants)
     else:
-        stream, function = driver.get_current_stream(current), binary.function
-        head = programs, 1, 1, stream, function, binary.packed_metadata, None, None, None
-        binary.run(*head + arguments + variant.constants)
+        head = programs, 1, 1, driver.get_current_stream(current)
+        run(*head + handles + arguments + variant.constants)
 
 
 @functools.cache

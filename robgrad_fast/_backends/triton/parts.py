@@ -34,12 +34,11 @@ def describe(
 ) -> tuple[list[Part], Direction, object]:
     """Checks J and `out`. Returns the parts, the direction, and what keeps their memory alive."""
     if isinstance(J, Tensor):
-        J = J.resolve_neg() if J.is_neg() else J
-        operands = _C.Operands(J)
-        direction = operands.direction(out) if writes else []
-        return [_dense(J, direction)], direction, operands
+        J = J.resolve_neg()
     operands = _C.Operands(J)
     direction = operands.direction(out) if writes else []
+    if isinstance(J, Tensor):
+        return [Part(J.dtype, J.shape[1], None, 0, *dense(J, direction))], direction, operands
     parts = [_listed(*table, device) for table in operands.tables(tiles.GRAIN)]
     return parts or [Part(torch.float32, 0, None, 0)], direction, operands
 
@@ -51,15 +50,14 @@ def _listed(
     return Part(dtype, columns, upload(words, device), blocks)
 
 
-def _dense(J: Tensor, direction: Direction) -> Part:
-    address, dtype, (tasks, size), (row_stride, stride) = J.data_ptr(), J.dtype, J.shape, J.stride()
-    row_bytes = row_stride * dtype.itemsize if tasks > 1 else 0
+def dense(J: Tensor, direction: Direction) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """`Part.read` and `Part.write`, for a J that is checked and is not a negated view."""
+    address, (tasks, size), (row_stride, stride) = J.data_ptr(), J.shape, J.stride()
+    row_bytes = row_stride * J.itemsize if tasks > 1 else 0
     layout = _STRIDED if stride != 1 else _CONSECUTIVE if (address | row_bytes) % 16 else _ALIGNED
     read = address, row_bytes, stride, size, layout
-    if not isinstance(direction, Tensor):
-        return Part(dtype, size, None, 0, read)
+    if isinstance(direction, list):
+        return read, ()
     target, (step,) = direction.data_ptr(), direction.stride()
     shared = _STRIDED if step != 1 else layout or (_CONSECUTIVE if target % 16 else _ALIGNED)
-    return Part(
-        dtype, size, None, 0, read, (address, row_bytes, stride, size, shared, target, step)
-    )
+    return read, (address, row_bytes, stride, size, shared, target, step)
