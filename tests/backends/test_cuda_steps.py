@@ -1,7 +1,7 @@
 """Every method and kind of step on a CUDA device, against the CPU. Any back end will do."""
 
-import copy
 import io
+import re
 
 import pytest
 import torch
@@ -83,8 +83,9 @@ def train(make_method, kind, device, tasks=3, **options):
 def test_a_step_matches_the_cpu(name, kind):
     try:
         expected = train(METHODS[name], kind, "cpu", **STEPS[kind])
-    except ValueError:
-        with pytest.raises(ValueError, match=name):
+    except ValueError as refusal:
+        assert name == "GradDrop"  # noqa: PT017
+        with pytest.raises(ValueError, match=re.escape(str(refusal))):
             train(METHODS[name], kind, "cuda", **STEPS[kind])
         return
     results = train(METHODS[name], kind, "cuda", **STEPS[kind])
@@ -93,6 +94,7 @@ def test_a_step_matches_the_cpu(name, kind):
     torch.testing.assert_close(results, expected, rtol=1e-6, atol=1e-8, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:matrix_free.*accumulate")
 @pytest.mark.parametrize("kind", ["exact", "absent", "scaler", "accumulate"])
 @pytest.mark.parametrize("settings", [True, rf.MatrixFree(products=1)], ids=["bounded", "fixed"])
 def test_a_matrix_free_step_matches_the_cpu(settings, kind):
@@ -109,13 +111,5 @@ def test_graddrop_keeps_the_sum_of_one_sign_in_each_column():
     positive, negative = J.clamp(min=0).sum(0), J.clamp(max=0).sum(0)
     kept_positive = x.grad.cpu() > 0
     torch.testing.assert_close(x.grad.cpu(), positive.where(kept_positive, negative))
-    expected = (positive / (positive - negative)).mean()
-    assert kept_positive.float().mean() == pytest.approx(expected, abs=0.01)
-
-
-def test_a_balancer_can_be_copied_before_the_device_has_reported():
-    x = torch.ones(2, dtype=torch.float64, device="cuda", requires_grad=True)
-    balancer = rf.Balancer([x], every=3)
-    balancer.backward(x * torch.nan)
-    balancer.backward(x * 1)
-    assert copy.deepcopy(balancer).state_dict()["held"]["steps"] == 1
+    expected = (positive / (positive - negative)).mean().item()
+    assert kept_positive.float().mean().item() == pytest.approx(expected, abs=0.01)

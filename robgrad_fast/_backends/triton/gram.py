@@ -269,10 +269,12 @@ def _load_pieces(
     PIECES: tl.constexpr = starts.shape[0] // HEIGHT  # in a row
     LENGTH: tl.constexpr = WIDTH // PIECES
     piece = tl.arange(0, HEIGHT * PIECES)[:, None] // 8 % PIECES
-    offsets = (
-        piece % DOTS * (WIDTH // DOTS) + piece // DOTS * LENGTH + tl.arange(0, LENGTH)[None, :]
-    )
-    mask = present[:, None] & tiles.inside(offsets, column, end, WIDTH, LAYOUT)
+    own = piece % DOTS * (WIDTH // DOTS) + tl.arange(0, LENGTH)[None, :]
+    offsets = own + piece // DOTS * LENGTH
+    mask = present[:, None] & (column < end)
+    if LAYOUT != tiles.ALIGNED:
+        # In a thread the left side is a constant, so the offsets need not be kept in registers.
+        mask &= piece // DOTS * LENGTH < tl.minimum(end - column, WIDTH).to(tl.int32) - own
     pieces = tl.load(tiles.tile_at(starts[:, None], column, WIDTH) + offsets, mask, other=0)
     pieces = tl.reshape(pieces, (HEIGHT // 8, PIECES // DOTS, DOTS, 8, 4, LENGTH // 4))
     return tl.reshape(tl.permute(pieces, (2, 0, 3, 1, 5, 4)), (DOTS, HEIGHT, WIDTH // DOTS))
