@@ -75,11 +75,12 @@ def local_reach(
 
 
 def _shows_its_gradients(graph: Graph) -> bool:
-    """A custom function may return None or a sparse gradient, or run a backward pass of its own."""
+    """A custom function may return None or a sparse gradient, or run a backward pass of its own.
+    Even PyTorch's return None: under `find_unused_parameters`, for an absent task's head."""
     topology = graph.topology
     if graph.reentrant or graph.functions.communicates or topology.cpp_functions:
         return False
-    if not all(traits_of(function_of(node)).pure for node in topology.functions):
+    if not all(traits_of(function_of(node)).compiled for node in topology.functions):
         return False
     options = ((node, _SPARSE_OPTIONS.get(type(node).__name__)) for node in topology.nodes())
     return not any(option and saved(node, option) for node, option in options)
