@@ -20,7 +20,7 @@ SECONDS = 520
 class Stage(NamedTuple):
     title: str
     command: str  # the arguments of `python -m`
-    share: int  # of the time; what a stage leaves goes to the later ones
+    share: int  # of the time; what it leaves goes to the later ones. 0 if they cannot do without it
 
 
 def stages(architecture: int, small: bool) -> list[Stage]:
@@ -28,13 +28,13 @@ def stages(architecture: int, small: bool) -> list[Stage]:
     steps = "benchmarks.step --device cuda --no-plot"
     if small:
         return [
-            Stage("Build", "benchmarks.build", 2),
+            Stage("Build", "benchmarks.build", 0),
             Stage("Tests", f"{tests} -k each_formulation", 3),
             Stage("Kernels", "benchmarks.gpu_kernels --small", 1),
             Stage("Whole steps", f"{steps} --rounds 1 --models MLP --tasks 3 --batch 2", 2),
         ]
     return [
-        Stage("Build", "benchmarks.build", 3),
+        Stage("Build", "benchmarks.build", 0),
         # Several at once, which also fills Triton's cache for the other stages.
         Stage("Compilation", f"tests.backends.compilation {architecture} --all", 6),
         Stage("Tests", f"{tests} tests/kernels", 4),
@@ -70,7 +70,9 @@ def write_report(path: Path, heading: str, work: list[Stage], seconds: float) ->
     print(text, end="", flush=True)
     for index, stage in enumerate(work):
         start, shares = time.monotonic(), sum(later.share for later in work[index:])
-        verdict, output = run(stage, (deadline - start) * stage.share / shares)
+        verdict, output = run(
+            stage, (deadline - start) * (stage.share / shares if stage.share else 1)
+        )
         passed &= verdict == "passed"
         section = f"\n## {stage.title}: {verdict}, {time.monotonic() - start:.0f} s\n"
         section += f"\n`python -m {stage.command}`\n\n```\n{output.strip()}\n```\n"

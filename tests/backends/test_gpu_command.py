@@ -18,7 +18,7 @@ def test_the_report_keeps_every_stage_that_fails_or_overruns(tmp_path, capsys):
     work = [
         gpu.Stage("Slow", slow, 1),
         gpu.Stage("Broken", "absent", 9),
-        gpu.Stage("Zen", "this", 9),
+        gpu.Stage("Zen", "this", 0),
     ]
     path = tmp_path / "report.md"
     assert not gpu.write_report(path, "A card", work, seconds=30)
