@@ -84,7 +84,7 @@ def test_a_step_matches_the_cpu(name, kind):
     try:
         expected = train(METHODS[name], kind, "cpu", **STEPS[kind])
     except ValueError as refusal:
-        assert name == "GradDrop"  # noqa: PT017
+        assert name == "GradDrop"
         with pytest.raises(ValueError, match=re.escape(str(refusal))):
             train(METHODS[name], kind, "cuda", **STEPS[kind])
         return
