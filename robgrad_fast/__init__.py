@@ -10,24 +10,38 @@ from ._methods.base.method import Method
 from ._methods.cagrad import CAGrad
 from ._methods.config import ConFIG
 from ._methods.constant import Constant
+from ._methods.cosmos import COSMOS
+from ._methods.cr_mogm import CRMOGM
+from ._methods.db_mtl import DBMTL
 from ._methods.dual_proj import DualProj
 from ._methods.dwa import DWA
 from ._methods.dynamic_barrier import DynamicBarrier
+from ._methods.excess_mtl import ExcessMTL
 from ._methods.fairgrad import FairGrad
 from ._methods.famo import FAMO
+from ._methods.gls import GLS
 from ._methods.graddrop import GradDrop
+from ._methods.gradnorm import GradNorm
 from ._methods.gradvac import GradVac
 from ._methods.group_dro import GroupDRO
 from ._methods.imtl_g import IMTLG
+from ._methods.krum import Krum
+from ._methods.lagrangian import Lagrangian
 from ._methods.mgda import MGDA
+from ._methods.moco import MoCo
 from ._methods.modo import MoDo
 from ._methods.nash_mtl import NashMTL
+from ._methods.norm_balancing import NormBalancing
+from ._methods.pcd import PCD
 from ._methods.pcgrad import PCGrad
 from ._methods.psmgd import PSMGD
+from ._methods.relobralo import ReLoBRaLo
 from ._methods.rlw import RLW
 from ._methods.robgrad import RobGrad
 from ._methods.sdmgrad import SDMGrad
+from ._methods.soft_adapt import SoftAdapt
 from ._methods.stch import STCH
+from ._methods.trimmed_mean import TrimmedMean
 from ._methods.uniform import Uniform
 from ._methods.upgrad import UPGrad
 from ._methods.uw import UW
@@ -38,10 +52,15 @@ _pickles.register_old_modules()
 __version__ = "0.1.0"
 
 __all__ = [
+    "COSMOS",
+    "CRMOGM",
+    "DBMTL",
     "DWA",
     "FAMO",
+    "GLS",
     "IMTLG",
     "MGDA",
+    "PCD",
     "PSMGD",
     "RLW",
     "STCH",
@@ -55,17 +74,26 @@ __all__ = [
     "Constant",
     "DualProj",
     "DynamicBarrier",
+    "ExcessMTL",
     "FairGrad",
     "GradDrop",
+    "GradNorm",
     "GradVac",
     "GroupDRO",
+    "Krum",
+    "Lagrangian",
     "MatrixFree",
     "Method",
+    "MoCo",
     "MoDo",
     "NashMTL",
+    "NormBalancing",
     "PCGrad",
+    "ReLoBRaLo",
     "RobGrad",
     "SDMGrad",
+    "SoftAdapt",
+    "TrimmedMean",
     "UPGrad",
     "Uniform",
     "barrier_qp",

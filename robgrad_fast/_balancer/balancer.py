@@ -230,7 +230,7 @@ class Balancer:
         """The tasks and the method's state. It loads with `torch.load(weights_only=True)`."""
         method_state = self._method.state_dict()
         if self.tasks:
-            add_placeholders(method_state, self._method, len(self.tasks))
+            add_placeholders(method_state, self._method, len(self.tasks), self._parameters.keys())
         return {
             "format": FORMAT,
             "tasks": self.tasks and list(self.tasks),

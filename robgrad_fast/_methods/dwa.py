@@ -5,6 +5,7 @@ import torch
 
 from .._extension import _C
 from .._types import Array
+from .base.floors import refuse_negative
 from .base.host import Arrays, HostMethod, Index, zeros
 from .base.hyperparameters import Hyperparameter, check_integer, check_positive
 from .base.state import State
@@ -44,8 +45,7 @@ class DWA(HostMethod):
     def _weigh(self, losses: Array, state: Arrays, present: Index) -> Array:
         windows = state["windows"]
         sums, steps, means, ratios = windows[0], windows[1], windows[2], windows[3]
-        remedy = "add a constant to that loss, or use a method such as RobGrad"
-        self._refuse_below(0.0, losses, present, len(sums), remedy)
+        refuse_negative(self, losses, present)
         weights = _C.softmax(ratios[present], self._temperature) * len(losses)
         sums[present] += losses
         steps[present] += 1

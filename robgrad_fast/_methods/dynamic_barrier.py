@@ -1,16 +1,11 @@
 """Dynamic barrier gradient descent."""
 
-import functools
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
-from .._arguments import Values
-from .._transfer import upload
-from .._types import BarrierResult, TaskNames
-from .base.hyperparameters import Hyperparameter, PerTask, check_number, check_positive
-from .base.method import Method
+from .._types import BarrierResult
+from .base.constraints import Bounds, ConstrainedMethod
+from .base.hyperparameters import Hyperparameter, check_number, check_positive
 from .base.state import State
 
 # An absent constraint's loss. Its zero row then gives φ = 0, whatever its bound.
@@ -20,7 +15,7 @@ _UNMET = torch.inf
 _CONFLICT_RIDGE = 1e-4
 
 
-class DynamicBarrier(Method):
+class DynamicBarrier(ConstrainedMethod):
     """Minimises `losses[0]` while each of `losses[1:]` stays under its bound.
 
     The direction is the one nearest to the objective's gradient that lowers constraint i at the
@@ -42,27 +37,16 @@ class DynamicBarrier(Method):
         ([1.0, 0.5], True)
     """
 
-    bounds = Hyperparameter(lambda self: self._given_bounds())
     alpha = Hyperparameter()
     beta = Hyperparameter()
 
-    def __init__(
-        self, bounds: float | Values | Mapping[str, float], *, alpha: float = 1.0, beta: float = 1.0
-    ) -> None:
-        self._names = tuple(bounds) if isinstance(bounds, Mapping) else None
-        if isinstance(bounds, Mapping):
-            bounds = list(bounds.values())
-        elif isinstance(bounds, (int, float)):
-            bounds = [bounds]
-        self._bounds = PerTask("bounds", bounds, signed=True)
+    def __init__(self, bounds: Bounds, *, alpha: float = 1.0, beta: float = 1.0) -> None:
+        super().__init__(bounds)
         self._alpha, self._beta = check_positive("alpha", alpha), check_positive("beta", beta)
         self._bounded = True
 
     def _given_bounds(self) -> list[float] | dict[str, float] | None:
-        if not self._bounded:
-            return None
-        values: list[float] = self._bounds.array.tolist()
-        return values if self._names is None else dict(zip(self._names, values, strict=True))
+        return super()._given_bounds() if self._bounded else None
 
     @classmethod
     def lexicographic(
@@ -89,11 +73,7 @@ class DynamicBarrier(Method):
         return self._memory.tensors["feasible"].clone() if self._memory else None
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
-        if self._names is None and tasks != self._bounds.count + 1:
-            raise ValueError(
-                f"losses must be the objective and one for each of the {self._bounds.count} "
-                f"bounds, got {tasks} tasks"
-            )
+        super().initial_state(tasks, device)
         kkt = torch.full((), torch.nan, dtype=torch.float64, device=device)
         return {"kkt": kkt, "feasible": kkt.new_zeros((), dtype=torch.bool)}
 
@@ -134,24 +114,3 @@ class DynamicBarrier(Method):
         ridge = (_CONFLICT_RIDGE * squares.sum()) * (cancelled & (squares > 0))
         found, _ = kernels.barrier_qp(gram + torch.nn.functional.pad(ridge, (1, 0)).diag(), phi)
         return BarrierResult(found, feasible & ~cancelled)
-
-    def _places(self, device: torch.device) -> Tensor:
-        """Each task's row in the QP."""
-        if self._names is None:
-            return torch.arange(self._bounds.count + 1, device=device)
-        tasks = self._context.names
-        if tasks is None:
-            raise ValueError("bounds by name need a Balancer with named tasks: give a list instead")
-        if unknown := set(self._names).difference(tasks):
-            raise ValueError(f"bounds names {unknown.pop()!r}, but the tasks are {tasks}")
-        if len(free := [task for task in tasks if task not in self._names]) != 1:
-            raise ValueError(
-                f"exactly one task, the objective, must have no bound, but these have none: {free}"
-            )
-        return _places_on(device, tasks, (*free, *self._names))
-
-
-@functools.cache  # so that a step copies nothing to the device
-def _places_on(device: torch.device, tasks: TaskNames, order: TaskNames) -> Tensor:
-    places = torch.tensor([order.index(task) for task in tasks], device="cpu")
-    return upload(places, device)

@@ -1,5 +1,7 @@
 """Fair resource allocation among the tasks."""
 
+import numpy as np
+
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index
@@ -11,7 +13,7 @@ class FairGrad(HostMethod):
 
     `alpha` goes from 0.05 to 20. At 1 this is Nash-MTL without clipping, and larger values approach
     MGDA's direction. A zero gradient gets the weight 0, and all tasks do if some convex combination
-    of the other gradients vanishes.
+    of the other gradients vanishes. `alpha=0` gives w = 1/p.
 
     Ban and Ji, "Fair Resource Allocation in Multi-Task Learning", 2024.
 
@@ -24,7 +26,11 @@ class FairGrad(HostMethod):
     alpha = Hyperparameter()
 
     def __init__(self, *, alpha: float = 2.0) -> None:
-        self._alpha = check_number("alpha", alpha, 0.05, 20)
+        self._alpha = check_number("alpha", alpha, 0, 20)
+        if 0 < self._alpha < 0.05:
+            raise ValueError(f"alpha must be 0, or within [0.05, 20], got {alpha}")
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
+        if not self._alpha:
+            return np.full(len(gram), 1 / len(gram))
         return _C.fair_weights(gram, self._alpha, self._context.noise)

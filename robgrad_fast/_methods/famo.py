@@ -12,6 +12,7 @@ from .._arguments import CPU
 from .._extension import _C
 from .._types import Array
 from .base.adam import adam_state, adam_step
+from .base.floors import refuse_below
 from .base.host import Arrays, HostMethod, Index, zeros
 from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.state import State
@@ -83,7 +84,7 @@ class FAMO(HostMethod):
         )
         if sums.isfinite().all():
             present = np.flatnonzero(amounts.numpy())
-            gaps = self._gaps((sums / amounts).numpy()[present], present, tasks)
+            gaps = self._gaps((sums / amounts).numpy()[present], present)
             memory = self._memory.copy()
             self._learn(gaps, {name: x.numpy() for name, x in memory.tensors.items()}, present)
             self._memory = memory
@@ -114,18 +115,18 @@ class FAMO(HostMethod):
         return table[:, 0], table[:, 1]
 
     def _weigh(self, losses: Array, state: Arrays, present: Index) -> Array:
-        gaps = self._gaps(losses, present, len(state["gaps"]))
+        gaps = self._gaps(losses, present)
         self._learn(gaps, state, present)
         state["gaps"][present] = gaps
         weights: Array = _C.softmax(state["logits"][present], 1.0) / gaps
         weights /= weights.sum()
         return weights
 
-    def _gaps(self, losses: Array, present: Index, tasks: int) -> Array:
+    def _gaps(self, losses: Array, present: Index) -> Array:
         floors = self._floors
         lowest = floors if isinstance(floors, float) else self._in_order(floors).array[present]
         remedy = "give FAMO(min_losses=...) a lower bound of that loss"
-        self._refuse_below(lowest, losses, present, tasks, remedy)
+        refuse_below(self, lowest, losses, present, remedy)
         return losses - lowest + 1e-8
 
     def _learn(self, gaps: Array, state: Arrays, present: Index) -> None:

@@ -1,58 +1,79 @@
 """Gradient sign dropout."""
 
+from collections.abc import Callable
+from numbers import Real
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._extension import _C
+from .._transfer import upload
 from .._types import Array
-from .base.gradients import TaskGradients
+from .base.column_rule import ColumnMethod
 from .base.host import Arrays, Index, RandomMethod
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.presence import Presence
 from .base.state import State
 
 
-class GradDrop(RandomMethod):
+class GradDrop(ColumnMethod, RandomMethod):
     """For each parameter, keeps either the sum P of the tasks' positive gradients or the sum N of
-    their negative ones. It is P with probability P / (P − N).
+    their negative ones. It is P with probability P / (P − N). With `features=`, it does so for each
+    entry of the features' gradient, and the trunk is traversed once.
 
-    No weights give that direction, so it needs `Balancer`, without `features=`, and the weights
-    returned are ones.
+    No weights give that direction, so it needs `Balancer`, and the weights returned are ones.
 
     Chen et al., "Just Pick a Sign: Optimizing Deep Multitask Models with Gradient Sign Dropout",
     2020.
+
+    Args:
+        seed: Of the random draws.
+        leak: The share of a dropped term that is kept all the same: for all tasks, or for each.
 
     Examples:
         >>> GradDrop()(torch.eye(2), [3.0, 1.0]).tolist()
         [1.0, 1.0]
     """
 
-    _has_weights = False
+    _reduces_features = True
+    _leak: PerTask | float = 0.0  # release 0.1 pickled none
+
+    leak = Hyperparameter()
+
+    def __init__(self, *, seed: int = 0, leak: float | ByTask = 0.0) -> None:
+        super().__init__(seed=seed)
+        if isinstance(leak, (int, float, Real)):
+            self._leak = check_number("leak", leak, 0, 1)
+        else:
+            self._leak = PerTask.fractions("leak", leak, default=0.0)
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        if isinstance(self._leak, PerTask):
+            self._leak.check(tasks)
+        return super().initial_state(tasks, device)
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         return np.ones(len(gram))
 
-    def _step(
-        self, gradients: TaskGradients, losses: Tensor, presence: Presence, state: State
-    ) -> Tensor:
-        if not self._weighs_as(GradDrop):
-            raise TypeError(
-                f"{type(self).__name__} has weights of its own, but GradDrop's direction uses no "
-                "weights: subclass rf.Method instead"
-            )
-        seed = _C.random_seed(state["random"].numpy())
-        weights = self._weights_in_step(gradients.gram(), losses, presence, state)
-        if weights.isnan().any():
-            gradients.combine(weights)
-            return weights
+    def _rule(self, presence: Presence, state: State) -> Callable[[Tensor], Tensor]:
+        seed, leak = _C.random_seed(state["random"].numpy()), self._leak
         generator: torch.Generator | None = None
+        if isinstance(leak, PerTask):
+            leaks = torch.from_numpy(self._in_order(leak).array[presence.tasks])
+        else:
+            leaks = torch.full((len(presence.tasks),), leak, dtype=torch.float64, device="cpu")
 
         def keep_one_sign(block: Tensor) -> Tensor:
             nonlocal generator
             generator = generator or torch.Generator(block.device).manual_seed(seed)
             positive, negative = block.clamp(min=0).sum(0), block.clamp(max=0).sum(0)
             draws = torch.empty_like(positive, dtype=torch.float32).uniform_(generator=generator)
-            return positive.where(draws * (positive - negative) < positive, negative)
+            keeps_positive = draws * (positive - negative) < positive
+            if leak:
+                shares = upload(leaks.to(block.dtype), block.device)
+                positive += shares @ block.clamp(max=0)
+                negative += shares @ block.clamp(min=0)
+            return positive.where(keeps_positive, negative)
 
-        gradients.reduce_columns(keep_one_sign)
-        return weights
+        return keep_one_sign

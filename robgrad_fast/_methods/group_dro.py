@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.method import Method
+from .base.shares import raise_logits
 from .base.state import State
 
 
@@ -53,8 +54,4 @@ class GroupDRO(Method):
         if self._group_sizes:
             sizes = self._in_order(self._group_sizes).of(present, losses.device)
             losses = losses + self._adjustment * sizes.rsqrt()
-        logits = state["logits"]
-        log_weights = (logits[present] + self._lr * losses).log_softmax(0)
-        logits[present] = log_weights + logits[present].logsumexp(0)
-        logits -= logits.mean()
-        return log_weights.exp()
+        return raise_logits(state["logits"], present, self._lr * losses)

@@ -21,7 +21,7 @@ class IMTLG(SpectralMethod):
         [0.75, 0.25]
     """
 
-    def _solve(self, gram: Array, norms: Array, tasks: int) -> Array:
+    def _solve(self, gram: Array, norms: Array, preference: Array, tasks: int) -> Array:
         values, vectors = self._cosine_spectrum(gram, norms, tasks)
         if len(values) == len(gram):
             weights: Array = vectors @ (vectors.sum(0) / values) / norms

@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 
 from .._backends import select
-from .base.host import zeros
-from .base.hyperparameters import Hyperparameter, check_integer
-from .base.method import Method
+from .base.periodic import PeriodicMethod
 from .base.shares import equal_shares, shares_among
 from .base.state import State
 from .mgda import min_norm_weights
 
 
-class PSMGD(Method):
+class PSMGD(PeriodicMethod):
     """Solves MGDA at steps 0, `period`, 2·`period`, … and reuses its weights in between, where a
     step costs one backward pass.
 
@@ -24,19 +22,11 @@ class PSMGD(Method):
         ([0.5, 0.5], False)
     """
 
-    _on_host = True  # the balancer must know the count of good steps before it starts one
-
-    period = Hyperparameter()
-
     def __init__(self, *, period: int = 8) -> None:
-        self._period = check_integer("period", period)
-
-    @property
-    def needs_gram(self) -> bool:  # type: ignore[override]
-        return not self._memory or self._memory.tensors["step"].item() % self._period == 0
+        super().__init__(period)
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
-        return {"weights": equal_shares(tasks, device), "step": zeros()}
+        return {"weights": equal_shares(tasks, device), **super().initial_state(tasks, device)}
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         state["step"] += 1

@@ -5,6 +5,7 @@ import torch
 
 from .._types import Array
 from .base.adam import adam_state, adam_step
+from .base.floors import refuse_negative
 from .base.host import Arrays, HostMethod, Index, zeros
 from .base.hyperparameters import Hyperparameter, check_number
 from .base.state import State
@@ -16,6 +17,7 @@ class UW(HostMethod):
         w = exp(−r)/2
 
     r starts at 0, and the method trains it with Adam at the rate `lr`. No loss may be negative.
+    IMTL-L (Liu et al., 2021) is the same rule with twice these weights.
 
     Kendall, Gal and Cipolla, "Multi-Task Learning Using Uncertainty to Weigh Losses", 2018.
 
@@ -36,8 +38,7 @@ class UW(HostMethod):
 
     def _weigh(self, losses: Array, state: Arrays, present: Index) -> Array:
         log_variances = state["log_variances"]
-        remedy = "add a constant to that loss, or use a method such as RobGrad"
-        self._refuse_below(0.0, losses, present, len(log_variances), remedy)
+        refuse_negative(self, losses, present)
         weights: Array = np.exp(-log_variances[present]) / 2
         step = adam_step(state, present, 0.5 - weights * losses, self._lr)
         # At a loss of exactly 0 the objective has no minimum, and the weight would overflow.

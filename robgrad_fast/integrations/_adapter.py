@@ -52,8 +52,8 @@ def needs_independent_batches(method: Method) -> bool:
 
 
 def has_weights(method: Method) -> bool:
-    """False if its direction is not a weighted sum of the task gradients."""
-    return method._has_weights
+    """False if its direction is not Jᵀw for weights that come from the Gram matrix."""
+    return method._has_weights and not method._needs_jacobian
 
 
 def set_gradient_dtype(method: Method, dtype: torch.dtype) -> None:

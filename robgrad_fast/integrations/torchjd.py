@@ -12,7 +12,8 @@ import robgrad_fast as rf
 
 from .._arguments import Values, check_vector, float64_device
 from .._backends import select
-from .._methods.base.gradients import TaskGradients
+from .._methods.base.blocks import column_blocks
+from .._methods.base.gradients import TaskGradients, WholeJacobian
 from . import _adapter
 
 __all__ = ["MethodAggregator", "as_aggregator"]
@@ -20,10 +21,18 @@ __all__ = ["MethodAggregator", "as_aggregator"]
 # Any other method must be given the losses, and so must a subclass of one of these.
 _IGNORE_LOSSES = {
     *(rf.AlignedMTL, rf.CAGrad, rf.ConFIG, rf.Constant, rf.DualProj, rf.FairGrad, rf.GradDrop),
-    *(rf.GradVac, rf.IMTLG, rf.MGDA, rf.MoDo, rf.NashMTL, rf.PCGrad, rf.PSMGD, rf.RLW),
+    *(rf.GradVac, rf.IMTLG, rf.MoDo, rf.NashMTL, rf.PCGrad, rf.PSMGD, rf.RLW),
     *(rf.SDMGrad, rf.Uniform, rf.UPGrad),
+    *(rf.ExcessMTL, rf.Krum, rf.MoCo, rf.NormBalancing, rf.PCD, rf.TrimmedMean),
 }
-_BLOCK = 1 << 18  # the most entries of J that a rule on its columns is given at once
+
+
+def _ignores_losses(method: rf.Method) -> bool:
+    if type(method) is rf.CRMOGM:
+        return _ignores_losses(method.method)
+    if type(method) is rf.MGDA:
+        return method.normalize in (None, "l2")
+    return type(method) in _IGNORE_LOSSES
 
 
 class _HoldsMethod(nn.Module, Stateful):
@@ -61,7 +70,8 @@ class MethodAggregator(_HoldsMethod, Aggregator):
 
 
 def as_aggregator(method: rf.Method) -> MethodAggregator:
-    """A TorchJD aggregator. `jac_to_grad` returns its weights, unless the method is `GradDrop`.
+    """A TorchJD aggregator. `jac_to_grad` returns its weights, unless the method needs more of J
+    than its Gram matrix, as `GradDrop` does.
 
     A method that reads the losses, as RobGrad does, is given them anew for each step.
 
@@ -94,7 +104,7 @@ class _Rule:
         """Readies the method for J or G, and uses up the losses, so that none is ever stale."""
         losses, self.losses = self.losses, None
         if losses is None:
-            if type(self.method) not in _IGNORE_LOSSES:
+            if not _ignores_losses(self.method):
                 raise ValueError(
                     f"{type(self.method).__name__} needs this step's losses: pass "
                     "aggregator.with_losses(losses) in place of the aggregator"
@@ -176,8 +186,11 @@ class _Matrix(TaskGradients):
         rf.combine(self._matrix, weights, out=self.direction)
 
     def reduce_columns(self, rule: Callable[[Tensor], Tensor]) -> None:
-        dtype = torch.promote_types(self._matrix.dtype, torch.float32)
-        width = _BLOCK // len(self._matrix)
-        blocks = self._matrix.split(width, dim=1)
-        for block, out in zip(blocks, self.direction.split(width), strict=True):
-            out.copy_(rule(block.to(dtype)))
+        for place, block in column_blocks(self._matrix.unbind(), self.direction):
+            self.direction[place] = rule(block)
+
+    def whole_jacobian(self) -> WholeJacobian:
+        return WholeJacobian({"0": self.direction}, {"0": list(self._matrix)}, 1.0)
+
+    def set_direction(self, direction: Mapping[str, Tensor]) -> None:
+        self.direction.copy_(direction["0"])

@@ -20,7 +20,7 @@ from tests.balancer.models import (
     weighted_backward,
 )
 from tests.balancer.test_distributed import KINDS, own, set_up
-from tests.methods.catalogue import METHODS
+from tests.methods.catalogue import LARGE, METHODS, WITHOUT_WEIGHTS
 
 
 def balanced(method=None, every=3, **options):
@@ -51,9 +51,9 @@ def test_only_every_third_step_solves_and_the_others_take_one_pass():
         assert (len(passes), balancer.gram is not None) == ((3, True) if solves else (1, False))
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"GradDrop"}))
+@pytest.mark.parametrize("name", sorted((METHODS | LARGE).keys() - WITHOUT_WEIGHTS))
 def test_every_method_keeps_the_rule_and_sees_only_the_steps_that_solve(name):
-    model, balancer, twin = balanced(METHODS[name](), every=2)
+    model, balancer, twin = balanced((METHODS | LARGE)[name](), every=2)
     other = copy.deepcopy(model)
     each_step = rf.Balancer(other.trunk.parameters(), copy.deepcopy(balancer.method))
     for step in range(4):
@@ -179,6 +179,7 @@ def test_damaged_held_weights_are_refused_and_change_nothing():
         (None, 0, ValueError, "every must be from 1"),
         (None, 2.0, TypeError, "every must be an integer"),
         (None, True, TypeError, "every must be an integer"),
+        (rf.DBMTL(), 2, ValueError, "DBMTL's direction is not a weighted sum"),
         (rf.GradDrop(), 2, ValueError, "GradDrop's direction is not a weighted sum"),
     ],
 )

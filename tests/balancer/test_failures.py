@@ -17,7 +17,7 @@ from tests.balancer.models import (
     make_data,
     twin_of,
 )
-from tests.methods.catalogue import METHODS
+from tests.methods.catalogue import LARGE, METHODS
 from tests.versions import needs_fsdp2
 
 
@@ -59,11 +59,15 @@ def test_a_scalers_overflow_is_no_error_but_a_nan_loss_is():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize(("name", "every"), [*((name, 1) for name in METHODS), ("RobGrad", 3)])
+@pytest.mark.parametrize(
+    ("name", "every"), [*((name, 1) for name in METHODS | LARGE), ("RobGrad", 3)]
+)
 def test_distributed_checkpoint_loads_into_a_new_balancer(name, every, tmp_path):
     model, data = Network(), make_data(6)
     old, new = (
-        rf.Balancer(model.trunk.parameters(), METHODS[name](), tasks=list("abc"), every=every)
+        rf.Balancer(
+            model.trunk.parameters(), (METHODS | LARGE)[name](), tasks=list("abc"), every=every
+        )
         for _ in range(2)
     )
     for _ in range(2):

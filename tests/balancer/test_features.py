@@ -1,6 +1,7 @@
 """`features=`: G is taken at the representation, and the balancer's rule still holds."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -17,14 +18,13 @@ from tests.balancer.many import (
     plain_backward,
 )
 from tests.balancer.models import assert_close, assert_same_grads, flat_grad, jacobian
+from tests.methods import catalogue
 
-METHODS = [
-    kind
-    for kind in (getattr(rf, name) for name in rf.__all__)
-    if isinstance(kind, type)
-    and issubclass(kind, rf.Method)
-    and kind.__name__ not in ("Method", "Constant", "DynamicBarrier", "GradDrop")
-]
+METHODS = {
+    name: make
+    for name, make in (catalogue.METHODS | catalogue.DEFAULTS).items()
+    if name not in catalogue.FOR_THREE_TASKS | catalogue.WITHOUT_WEIGHTS
+} | {kind.__name__: partial(kind, [0.1] * 3) for kind in (rf.DynamicBarrier, rf.Lagrangian)}
 
 
 def set_up(method=None, network=None, **options):
@@ -37,9 +37,7 @@ def step(model, balancer, data):
     return balancer.backward(losses, features=features)
 
 
-@pytest.mark.parametrize(
-    "build", [*METHODS, lambda: rf.DynamicBarrier([0.1, 0.1, 0.1])], ids=lambda kind: kind.__name__
-)
+@pytest.mark.parametrize("build", METHODS.values(), ids=METHODS)
 def test_every_method_gets_the_gram_matrix_at_the_features(build):
     method = build()
     model, balancer, twin = set_up(method, heads="weighted")
@@ -181,5 +179,6 @@ def test_what_features_cannot_go_with():
         step(model, balancer, data)
     with pytest.raises(ValueError, match="choose one"):
         step(*set_up(matrix_free=True)[:2], data)
-    with pytest.raises(ValueError, match="without features="):
-        step(*set_up(rf.GradDrop())[:2], data)
+    for method in (rf.TrimmedMean(trim=1), rf.DBMTL(), rf.MoCo(), rf.ExcessMTL()):
+        with pytest.raises(ValueError, match="without features="):
+            step(*set_up(method)[:2], data)

@@ -34,16 +34,21 @@ class Run:
             getattr(self, name).load_state_dict(state)
 
 
-METHODS = catalogue.METHODS | {
-    "scheduled": lambda: rf.RobGrad(**rf.schedules.nonconvex(), loss_scales="initial"),
-}
+METHODS = (
+    catalogue.METHODS
+    | catalogue.LARGE
+    | {
+        "scheduled": lambda: rf.RobGrad(**rf.schedules.nonconvex(), loss_scales="initial"),
+    }
+)
 
 
 @pytest.mark.parametrize("stop", [0, 3])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_resumed_run_has_the_same_bits(method, stop):
     batches = [make_data(6) for _ in range(7)]
-    batches[2][1][:, 1] = torch.nan
+    if not catalogue.refuses(method, [1]):
+        batches[2][1][:, 1] = torch.nan
     unbroken, resumed = Run(METHODS[method]()), Run(METHODS[method]())
     unbroken.train(batches[:stop])
     saved = unbroken.save()

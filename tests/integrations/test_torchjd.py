@@ -22,10 +22,20 @@ from tests.balancer.models import (
     make_data,
     twin_of,
 )
-from tests.methods.catalogue import INDEPENDENT, METHODS, random_rows
+from tests.methods import catalogue
+from tests.methods.catalogue import INDEPENDENT, random_rows
 
 READ_LOSSES = {"DWA", "DynamicBarrier", "FAMO", "GroupDRO", "RobGrad", "STCH", "UW"}
-READ_LOSSES |= {"AutoRobGrad", "AutoRobGrad-worst"}
+READ_LOSSES |= {
+    "AutoRobGrad",
+    "AutoRobGrad-worst",
+    "COSMOS",
+    "CRMOGM-losses",
+    "DBMTL",
+    "DBMTL-plain",
+}
+READ_LOSSES |= {"GLS", "GradNorm", "Lagrangian", "MGDA-loss+", "ReLoBRaLo", "SoftAdapt"}
+METHODS = catalogue.METHODS | catalogue.LARGE
 
 
 def used(model):
@@ -63,7 +73,8 @@ def test_every_method_through_mtl_backward_matches_the_balancer(name):
     aggregate = aggregator.with_losses if name in READ_LOSSES else lambda _: aggregator
     for _ in range(4):
         weights = trunk_step(model, data := make_data(6), aggregate)
-        assert_close(weights, balancer.backward(losses_of(twin, *data)), 1e-9)
+        expected = balancer.backward(losses_of(twin, *data))
+        assert_close(weights, None if name in {"TrimmedMean", *catalogue.LARGE} else expected, 1e-9)
     assert_same_grads(model, twin, 1e-9)
 
 

@@ -9,6 +9,7 @@ from robgrad_fast import _C
 
 PLAIN = "Uniform UW MGDA GradDrop PCGrad CAGrad IMTLG NashMTL RLW FAMO FairGrad SDMGrad PSMGD DWA"
 PLAIN += " UPGrad DualProj AlignedMTL ConFIG GradVac MoDo STCH RobGrad AutoRobGrad GroupDRO"
+PLAIN += " GLS SoftAdapt ReLoBRaLo GradNorm NormBalancing PCD"
 
 DEFAULTS = {name: getattr(rf, name) for name in PLAIN.split()}
 METHODS = DEFAULTS | {
@@ -20,12 +21,31 @@ METHODS = DEFAULTS | {
     "NashMTL-period": partial(rf.NashMTL, period=2),
     # At the default rate its iteration is chaotic, and so would magnify rounding.
     "SDMGrad": partial(rf.SDMGrad, lr=0.1),
+    "COSMOS": partial(rf.COSMOS, lambda_=0.2),
+    "CRMOGM": lambda: rf.CRMOGM(rf.PSMGD(period=2), momentum=0.5),
+    "CRMOGM-losses": lambda: rf.CRMOGM(rf.RobGrad(), momentum=0.5),
+    "DBMTL-plain": partial(rf.DBMTL, beta=0.0),
+    "Krum": partial(rf.Krum, bad=0, selected=2),
+    "Lagrangian": partial(rf.Lagrangian, [0.1, 0.2], lr=0.1, penalty=0.3, damping=1.0),
+    "MGDA-loss+": partial(rf.MGDA, normalize="loss+"),
+    "NormBalancing": partial(rf.NormBalancing, period=2),
+    "ReLoBRaLo": partial(rf.ReLoBRaLo, beta=0.5),
+    "TrimmedMean": partial(rf.TrimmedMean, trim=1),
 }
+# Their state is as large as J, so they cannot be called with G. `dense.py` has their formulas.
+LARGE = {"DBMTL": rf.DBMTL, "MoCo": rf.MoCo, "ExcessMTL": partial(rf.ExcessMTL, lr=0.5)}
+WITHOUT_WEIGHTS = {"GradDrop", "TrimmedMean", "DBMTL", "MoCo"}
 INDEPENDENT = {
     "SDMGrad-independent": partial(rf.SDMGrad, lr=0.1, independent_batches=True),
     "MoDo-independent": partial(rf.MoDo, independent_batches=True),
 }
 RANDOM = ["GradDrop", "GradVac", "PCGrad", "RLW"]
+FOR_THREE_TASKS = {"Constant", "DynamicBarrier", "Lagrangian"}
+
+
+def refuses(name, absent):
+    """Whether the method cannot take a step that lacks these of three tasks."""
+    return 0 in absent if name == "PCD" else bool(absent) and name in ("Krum", "TrimmedMean")
 
 
 def tensor(values):

@@ -21,6 +21,11 @@ ARGUMENTS = {
     "DualProj": (rf.DualProj, "preference", None),
     "Constant": (rf.Constant, "weights", None),
     "GroupDRO": (partial(rf.GroupDRO, adjustment=2.0), "group_sizes", None),
+    "AlignedMTL": (rf.AlignedMTL, "preference", None),
+    "ConFIG": (rf.ConFIG, "preference", None),
+    "SDMGrad": (partial(rf.SDMGrad, lr=0.1), "preference", None),
+    "COSMOS": (partial(rf.COSMOS, lambda_=1.0), "preference", None),
+    "CRMOGM": (partial(rf.CRMOGM, rf.MGDA()), "initial_weights", None),
 }
 every_argument = pytest.mark.parametrize(
     ("make", "argument", "default"), ARGUMENTS.values(), ids=ARGUMENTS

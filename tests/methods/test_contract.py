@@ -121,12 +121,16 @@ def test_one_task_and_many(name, tasks):
 
 @pytest.mark.parametrize(
     ("name", "remedy"),
-    [("UW", "add a constant"), ("DWA", "add a constant"), ("FAMO", "min_losses")],
+    [
+        ("FAMO", "min_losses"),
+        *((name, "add a constant") for name in ("UW", "DWA", "GLS", "ReLoBRaLo", "GradNorm")),
+        *((name, "add a constant") for name in ("MGDA-loss+", "DBMTL-plain")),
+    ],
 )
 def test_a_negative_loss_is_named_and_changes_nothing(name, remedy):
     method, twin = warmed_up(name)
     with pytest.raises(ValueError, match=rf"task 1 is -0\.5.*{remedy}"):
-        method(None, tensor([1, -0.5, 1]))
+        method(torch.eye(3), tensor([1, -0.5, 1]))
     x = torch.ones(3, requires_grad=True)
     balancer = rf.Balancer([x], method, tasks=["depth", "edges", "normals"])
     with pytest.raises(ValueError, match=rf"task 'normals' is -2.*{remedy}"):
@@ -135,11 +139,28 @@ def test_a_negative_loss_is_named_and_changes_nothing(name, remedy):
     assert_same_state(method, twin)
 
 
-@pytest.mark.parametrize("name", ["UW", "DWA", "FAMO", "STCH", "GroupDRO", "AutoRobGrad-worst"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "UW",
+        "DWA",
+        "FAMO",
+        "STCH",
+        "GroupDRO",
+        "AutoRobGrad-worst",
+        "GLS",
+        "COSMOS",
+        "SoftAdapt",
+        "ReLoBRaLo",
+        "Lagrangian",
+        "GradNorm",
+        "DBMTL-plain",
+    ],
+)
 def test_zero_and_extreme_losses_keep_the_weights_finite(name):
     method = METHODS[name]()
     for value in (0, 0, 1, 1e-320, 1e38, 1, 0, 1):
-        assert method(None, tensor([value, 1, 0])).isfinite().all()
+        assert method(torch.eye(3), tensor([value, 1, 0])).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -153,7 +174,35 @@ def test_zero_and_extreme_losses_keep_the_weights_finite(name):
         ("GroupDRO", "group_sizes", [5, 0, 5]),
         ("CAGrad", "c", -0.1),
         ("CAGrad", "c", "0.4"),
-        ("FairGrad", "alpha", 0),
+        ("FairGrad", "alpha", 0.01),
+        ("MGDA", "normalize", "l1"),
+        ("AlignedMTL", "scale", "max"),
+        ("AlignedMTL", "preference", [1.0, 1.0]),
+        ("ConFIG", "preference", [1.0, -1.0, 1.0]),
+        ("SDMGrad", "preference", [1.0, 1.0]),
+        ("GradDrop", "leak", 1.5),
+        ("GradDrop", "leak", [0.0, 2.0, 0.0]),
+        ("GradDrop", "leak", [0.0, 0.0]),
+        ("COSMOS", "lambda_", -1),
+        ("SoftAdapt", "beta", torch.nan),
+        ("ReLoBRaLo", "alpha", 1.5),
+        ("ReLoBRaLo", "temperature", 0),
+        ("GradNorm", "alpha", -1),
+        ("NormBalancing", "momentum", 2),
+        ("NormBalancing", "period", 0),
+        ("CRMOGM", "method", rf.MGDA),
+        ("PCD", "tau", 1.5),
+        ("PCD", "tau", [0.1, 0.1, 0.1]),
+        ("PCD", "beta", 1),
+        ("Krum", "bad", -1),
+        ("Krum", "bad", 1),
+        ("TrimmedMean", "trim", 0.1),
+        ("TrimmedMean", "trim", 2),
+        ("DBMTL", "beta", 1),
+        ("MoCo", "beta", 0),
+        ("MoCo", "max_norm", 0),
+        ("ExcessMTL", "warmup", 0),
+        ("Lagrangian", "bounds", [0.0]),
         ("NashMTL", "max_norm", -1),
         ("NashMTL", "period", 0),
         ("PSMGD", "period", 1.5),
@@ -283,6 +332,9 @@ def test_a_method_does_not_keep_its_balancer_alive():
         "AutoRobGrad",
         "AutoRobGrad-worst",
         "GroupDRO",
+        "COSMOS",
+        "Lagrangian",
+        "CRMOGM-losses",
     ],
 )
 @pytest.mark.parametrize("present", [None, [True, False, True]])
@@ -318,6 +370,13 @@ LAYOUTS = {
     "AutoRobGrad": {"averages": [5, 3], "length": [2]},
     "AutoRobGrad-worst": {"shares": [3], "loss_size": [], "squared_deviations": []},
     "GroupDRO": {"logits": [3]},
+    "SoftAdapt": {"last_losses": [3], "seen": [3]},
+    "ReLoBRaLo": {"random": [1], "first_losses": [3], "last_losses": [3], "shares": [3]},
+    "Lagrangian": {"multipliers": [3], "smoothed_excess": [3]},
+    "GradNorm": {"weights": [3], "first_losses": [3], **ADAM},
+    "NormBalancing": {"weights": [3], "step": []},
+    "CRMOGM": {"weights": [3], "seen": [3], "step": []},
+    "PCD": {"squared_norms": [3], "steps": [3]},
     "RobGrad": {"previous": [3], "step": []},
 }
 

@@ -31,6 +31,8 @@ def test_the_arguments_read_back_and_show(name):
 @every_method
 def test_setting_one_raises(name):
     for key in arguments_of(method := build(name)):
+        if (name, key) == ("COSMOS", "preference"):  # this one takes effect
+            continue
         with pytest.raises(AttributeError, match=f"{key} cannot be set"):
             setattr(method, key, getattr(method, key))
 

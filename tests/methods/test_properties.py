@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import robgrad_fast as rf
 from tests.methods.catalogue import (
     DEFAULTS,
+    FOR_THREE_TASKS,
     METHODS,
     RANDOM,
     assert_near,
@@ -29,9 +30,11 @@ def gradients(draw, decades=3, full_rank=False):
     return random_rows(tasks, size) * 10 ** (spread * (2 * torch.rand(tasks, 1) - 1))
 
 
-@pytest.mark.parametrize("name", sorted({*METHODS} - {*RANDOM, "Constant", "DynamicBarrier"}))
+@pytest.mark.parametrize("name", sorted({*METHODS} - {*RANDOM, *FOR_THREE_TASKS}))
 def test_permuting_the_tasks_permutes_the_weights(name):
     method, permuted, order = METHODS[name](), METHODS[name](), torch.randperm(7)
+    if name == "PCD":  # its first task is special
+        order = torch.cat([order[order == 0], order[order != 0]])
     for step in range(5):
         gram, losses = rf.gram(random_rows(7)), torch.rand(7).double()
         present = torch.arange(7) != (3 if step == 2 else -1)
@@ -46,7 +49,7 @@ def test_permuting_the_constraints_permutes_the_multipliers():
     assert_near(weights, rf.DynamicBarrier(bounds[1:])(gram, losses)[order])
 
 
-@pytest.mark.parametrize("name", sorted({*METHODS} - {"Constant", "DynamicBarrier"}))
+@pytest.mark.parametrize("name", sorted({*METHODS} - FOR_THREE_TASKS))
 def test_a_task_that_is_always_absent_might_as_well_not_exist(name):
     method, smaller, kept = METHODS[name](), METHODS[name](), [0, 2, 3]
     for _ in range(5):

@@ -19,9 +19,17 @@ from tests.balancer.models import (
     make_data,
     twin_of,
 )
-from tests.methods.catalogue import DEFAULTS, INDEPENDENT, METHODS, assert_same_state
+from tests.methods.catalogue import (
+    DEFAULTS,
+    INDEPENDENT,
+    LARGE,
+    METHODS,
+    assert_same_state,
+    refuses,
+)
+from tests.methods.dense import dense_twin
 
-ALL = METHODS | INDEPENDENT
+ALL = METHODS | INDEPENDENT | LARGE
 every_method = pytest.mark.parametrize("name", ALL)
 
 
@@ -32,6 +40,7 @@ class Run:
         self.network = Network()
         self.twin, self.model = twin_of(self.network), wrap(self.network)
         self.method, self.twin_method = ALL[name](), ALL[name]()
+        self.dense = dense_twin(name, LARGE[name]) if name in LARGE else None
         self.balancer = rf.Balancer(
             self.network.trunk.parameters(), self.method, model=self.model, **options
         )
@@ -64,7 +73,13 @@ class Run:
                 applied = third
             else:
                 left = (left + third) / 2
-        expected = self.twin_method(left @ right.T, values, present=present)
+        if self.dense:
+            expected, wanted = self.dense(J, values, present)
+        else:
+            expected = self.twin_method(left @ right.T, values, present=present)
+            wanted = expected @ applied
+        if isinstance(self.method, rf.TrimmedMean):
+            wanted = J.median(0).values
         assert_close(weights, expected, 1e-9)
         assert all(weight == 0 for weight, there in zip(weights, present, strict=True) if not there)
 
@@ -74,7 +89,7 @@ class Run:
             assert (sums - direction).abs().amin(0).max() < 1e-12
             assert not direction[(sums != 0).any(0)].eq(0).any()
         else:
-            assert_close(direction, expected @ applied, 1e-9)
+            assert_close(direction, wanted, 1e-9)
         for task, head in enumerate(self.network.heads):
             if not present[task]:
                 assert head.weight.grad is None
@@ -96,7 +111,7 @@ class Run:
 def test_the_suite_has_every_public_method():
     public = {getattr(rf, name) for name in rf.__all__} - {rf.Method}
     classes = {cls for cls in public if isinstance(cls, type) and issubclass(cls, rf.Method)}
-    assert {type(make()) for make in METHODS.values()} == classes
+    assert {type(make()) for make in ALL.values()} == classes
 
 
 @every_method
@@ -123,7 +138,14 @@ def test_absent_tasks_get_nothing(name):
     for absent in ([1], [], [0], [0, 2], [2], []):
         data = make_data(12)
         data[1][:, absent] = torch.nan
-        run.check(run.backward(data), data)
+        if refuses(name, absent):
+            with pytest.raises(
+                ValueError, match=r"needs 3 tasks present|primary task 'a' is absent"
+            ):
+                run.backward(data)
+            assert all(param.grad is None for param in run.network.parameters())
+        else:
+            run.check(run.backward(data), data)
 
 
 @every_method
@@ -194,12 +216,12 @@ def test_ranks_equal_one_process_and_each_other(cluster, name):
     assert all(other == first for other in others)
 
 
-@pytest.mark.parametrize("name", DEFAULTS)
+@pytest.mark.parametrize("name", [*DEFAULTS, *LARGE])
 def test_the_defaults_lower_every_loss(name):
     network = Network()
     tokens, _ = make_data(32)
     targets = torch.randn(41, 3, dtype=torch.float64)[tokens]
-    balancer = rf.Balancer(network.trunk.parameters(), DEFAULTS[name]())
+    balancer = rf.Balancer(network.trunk.parameters(), getattr(rf, name)())
     optimizer = torch.optim.Adam(network.parameters(), lr=0.03)
     before = torch.stack(losses_of(network, tokens, targets))
     for _ in range(25):
@@ -216,6 +238,9 @@ def test_the_defaults_lower_every_loss(name):
             (name, [1, 1, 1])
             for name in ("Uniform", "Constant", "UW", "DWA", "RLW", "FAMO", "STCH")
         ),
+        *((name, [1, 1, 1]) for name in ("GLS", "COSMOS", "SoftAdapt", "ReLoBRaLo", "Lagrangian")),
+        *((name, [3, 1, 3]) for name in ("NormBalancing", "CRMOGM")),
+        *((name, [3, 3, 3]) for name in LARGE),
         ("GroupDRO", [1, 1, 1]),
         ("AutoRobGrad-worst", [1, 1, 1]),
         ("PSMGD", [3, 1, 3]),

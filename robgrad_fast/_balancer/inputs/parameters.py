@@ -59,8 +59,19 @@ class Parameters:
             )
         return ranks
 
+    def keys(self) -> dict[Tensor, str]:
+        """A name for each parameter that may be compared. Freezing others does not change it."""
+        if self._model is not None and self.falls_back_on_model and not _trainable(self._params):
+            return {param: f"model_{i}" for i, param in enumerate(self._model.parameters())}
+        return {param: str(index) for index, param in enumerate(self._params)}
+
     def placement(self, ranks: Ranks) -> Placement:
         """Worked out at each call, since parameters can be moved, frozen and thawed."""
+        placement = self._placement(ranks)
+        placement.param_keys = self.keys
+        return placement
+
+    def _placement(self, ranks: Ranks) -> Placement:
         params, model = _trainable(self._params), self._model
         if not params and model is not None and self.falls_back_on_model:
             params = _trainable(model.parameters())

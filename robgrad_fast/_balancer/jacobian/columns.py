@@ -5,14 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..._methods.base.blocks import column_blocks
 from ..._torch_private import is_sole_user_of_storage, sparse_parts
 from ..._types import Direction
 from ..autograd.rows import Row
 
 Entries = list[Tensor | None]
-
-# The most entries of J that a method's column rule is given at once.
-_BLOCK = 1 << 18
 
 
 class Columns:
@@ -99,13 +97,13 @@ class Columns:
             model = next(iter(column.values()))
             if out is None or not out.is_contiguous():
                 out = direction[k] = model.new_empty(model.shape)
-            zero = model.new_zeros(()).expand(model.numel())
-            flat = [column.get(task, zero).reshape(-1) for task in tasks]
-            dtype, width = torch.promote_types(model.dtype, torch.float32), _BLOCK // len(tasks)
-            for start in range(0, model.numel(), width):
-                block = torch.stack([entry[start : start + width] for entry in flat])
-                out.view(-1)[start : start + width] = rule(block.to(dtype))
+            for place, block in column_blocks([column.get(task) for task in tasks], model):
+                out.view(-1)[place] = rule(block)
         return direction
+
+    def whole_rows(self) -> list[Row]:
+        """Each task's gradients, in the leaves' own shapes."""
+        return [self.gradients(row) for row in self.rows]
 
     def gradients(self, direction: Direction) -> Row:
         """Each leaf that some task reached, with its part of the direction."""

@@ -46,6 +46,12 @@ class Sharded(Placement):
                     "the ranks"
                 )
 
+    def check_whole_jacobian(self) -> None:
+        raise ValueError(
+            "this method keeps a state as large as J on every rank, which FSDP2 would not shard: "
+            "use DistributedDataParallel, or another method"
+        )
+
     def whole_gram(self, gram: Tensor) -> Tensor:
         return super().whole_gram(gram) / self._copies
 

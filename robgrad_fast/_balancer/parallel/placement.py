@@ -1,6 +1,6 @@
 """Where the parameters and their gradients live. This is the case of one process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ class Placement:
     lockstep_cause: str | None = None
     #: Of which parameters are frozen. The ranks compare theirs at every call.
     frozen_checksum = 0
+    #: Gives the names under which a method keeps its state for `params`.
+    param_keys: Callable[[], dict[Tensor, str]]
 
     def __init__(
         self,
@@ -45,6 +47,9 @@ class Placement:
 
     def check_gram(self) -> None:
         """Raises if G would not be that of the losses' mean over the ranks."""
+
+    def check_whole_jacobian(self) -> None:
+        """Raises if a rank cannot hold all of J."""
 
     def columns(self, rows: Sequence[Row], corrections: Sequence[float]) -> Columns:
         """Takes the compared parameters out of `rows`, and returns this rank's columns of the mean

@@ -75,12 +75,20 @@ class ScatteredColumns(Columns):
     def _spare_gradient(self, k: int) -> Tensor | None:
         return next(iter(self._column(k).values()))
 
+    def whole_rows(self) -> list[Row]:
+        return [self._gathered(row) for row in self.rows]
+
     def gradients(self, direction: Direction) -> Row:
         """Gathers the whole direction on every rank."""
         self.rows = []
+        return self._gathered(direction)
+
+    def _gathered(self, direction: Direction) -> Row:
         entries: Entries = [None] * len(self.leaves)
         for group in self._groups:
             shares = [share for k in group.buckets if (share := direction[k]) is not None]
+            if len(shares) < len(group.buckets):  # a row that does not reach these columns
+                continue
             lengths = [len(share) * self._ranks.size for share in shares]
             whole = torch.empty(sum(lengths), dtype=group.dtype, device=self._ranks.device)
             for share, out in zip(shares, whole.split(lengths), strict=False):

@@ -1,9 +1,13 @@
 """The exact step: J is held in full, one row per task."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from ..._arguments import check_task_count
 from ..._backends import SimplexProblem
+from ..._methods.base.gradients import WholeJacobian
+from ..._methods.base.large_state import LargeStateMethod
 from ..._methods.base.presence import Presence
 from ..._types import AutoProblem, AutoSolution, Direction
 from ..autograd.graph import unreached_params
@@ -12,6 +16,7 @@ from ..inputs.micro_batch import MicroBatch, multiply
 from ..inputs.reader import LocalInput
 from ..jacobian.accumulator import Accumulator
 from ..jacobian.weighted_sum import combine_rows, deferred_pass, head_weights, retained_pass
+from ..jacobian.whole import direction_columns, whole_jacobian
 from ..options import Options
 from ..parallel.collectives import symmetric
 from ..record import StepRecord
@@ -23,6 +28,8 @@ class ExactKind(StepKind):
     def check(self, local: LocalInput) -> None:
         if self._method.needs_gram and local.features is None:
             local.placement.check_gram()
+        if self._method._needs_jacobian and isinstance(self._method, LargeStateMethod):
+            local.placement.check_whole_jacobian()
         if local.earlier_micro_batches and self._method._independent_batches:
             micro_batches = local.earlier_micro_batches + (1 if local.last else 2)
             check_task_count("the micro-batches together", micro_batches * len(local.losses))
@@ -85,6 +92,14 @@ class ExactStep(Step):
         self.stacked_gram()  # the direction is about to overwrite a row
         rule = self._batch.loss_scale.column_rule(rule)
         self._direction = self._jacobian.reduce(self._presence.tasks, rule)
+
+    def whole_jacobian(self) -> WholeJacobian:
+        return whole_jacobian(self._jacobian, self._batch)
+
+    def set_direction(self, direction: Mapping[str, Tensor]) -> None:
+        self.stacked_gram()  # J is about to be dropped
+        self._jacobian = direction_columns(direction, self._batch.placement)
+        (self._direction,) = self._jacobian.rows
 
     def robgrad(self, problem: SimplexProblem, presence: Presence) -> Tensor:
         if not self._can_fuse:

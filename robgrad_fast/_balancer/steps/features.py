@@ -6,7 +6,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
 from ..autograd.graph import Graph
-from ..autograd.roots import Seeds
+from ..autograd.roots import Seeds, Start
 from ..autograd.rows import Row
 from ..autograd.topology import name_of, walk
 from ..inputs.micro_batch import MicroBatch
@@ -98,11 +98,15 @@ class FeaturesStep(WeightedStep):
         rows: list[list[Tensor | None]] = [[None] * len(features) for _ in self._batch.tasks]
         for task, seed in seeds.items():
             start = head.start(task) if head else graph.roots.start({task: seed})
-            with graph.masked_to([task]):
-                found = graph.gradients_at(start, features)
-            rows[task] = [found[key].to_dense() if key in found else None for key in features]
+            found = self._pass_to(features, task, start)
+            rows[task] = [found.get(feature) for feature in features]
             reached |= bool(found)
         return self.backend.gram(rows) if reached else None
+
+    def _pass_to(self, features: list[Tensor], task: int, start: Start) -> Row:
+        with self._batch.graph.masked_to([task]):
+            found = self._batch.graph.gradients_at(start, features)
+        return {feature: gradient.to_dense() for feature, gradient in found.items()}
 
     def finish(self, weights: Tensor) -> tuple[Row, StepRecord]:
         gradients, record = super().finish(weights)

@@ -16,6 +16,7 @@ from ..options import Options
 from ..record import StepRecord
 from .base import Step, StepKind
 from .exact import ExactKind
+from .feature_columns import FeatureColumnsKind
 from .features import FeaturesKind
 from .final_pass import FinalPassKind
 from .held import HeldKind
@@ -45,6 +46,7 @@ class StepKinds:
             HeldKind(method, options, every),
             MatrixFreeKind(method, options, matrix_free),
             WeightedKind(method, options),
+            FeatureColumnsKind(method, options),
             FeaturesKind(method, options),
             FinalPassKind(method, options),
             ExactKind(method, options),

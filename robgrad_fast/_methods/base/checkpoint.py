@@ -41,7 +41,9 @@ def save(method: Stateful) -> dict[str, Any]:
     return state
 
 
-def add_placeholders(state: dict[str, Any], method: Stateful, tasks: int) -> None:
+def add_placeholders(
+    state: dict[str, Any], method: Stateful, tasks: int, params: Mapping[torch.Tensor, str]
+) -> None:
     """Gives a method that has taken no step its initial tensors, since
     `torch.distributed.checkpoint` loads only into tensors that are there. `load` ignores them."""
     inner = inner_methods(method)
@@ -51,6 +53,7 @@ def add_placeholders(state: dict[str, Any], method: Stateful, tasks: int) -> Non
             # A user's state may be random. Arguments that do not fit are a step's to report.
             with torch.random.fork_rng(devices=[]), contextlib.suppress(ValueError):
                 part["state"] = member.initial_state(tasks, CPU)
+                part["state"] |= member._placeholders(tasks, params)
 
 
 def load(method: Stateful, state: object) -> None:

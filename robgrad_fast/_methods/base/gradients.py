@@ -1,13 +1,24 @@
 """What a method may ask of the task gradients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..._backends import Backend, SimplexProblem
 from ..._types import AutoProblem, AutoSolution
 from .presence import Presence
+
+_NEEDS_ENTRIES = "this method needs every entry of J: call backward() without features="
+
+
+class WholeJacobian(NamedTuple):
+    """All of J on this rank, by parameter. A parameter keeps its key for the whole run."""
+
+    params: dict[str, Tensor]  # the trainable ones
+    columns: dict[str, list[Tensor | None]]  # p dense gradients, not to be changed; None is zero
+    scale: float  # a factor that they all carry, since dividing it out would take a copy of J
 
 
 class TaskGradients(ABC):
@@ -50,4 +61,12 @@ class TaskGradients(ABC):
     def reduce_columns(self, rule: Callable[[Tensor], Tensor]) -> None:
         """Forms the direction a few columns at a time. `rule` maps a (tasks present, m) block of
         J, in float32 or float64, to its m entries of the direction."""
-        raise ValueError("this method needs every entry of J: call backward() without features=")
+        raise ValueError(_NEEDS_ENTRIES)
+
+    def whole_jacobian(self) -> WholeJacobian:
+        """Forming the direction leaves it as it is, for as long as the caller holds it."""
+        raise ValueError(_NEEDS_ENTRIES)
+
+    def set_direction(self, direction: Mapping[str, Tensor]) -> None:
+        """Takes a direction with the keys and the scale of `whole_jacobian`."""
+        raise ValueError(_NEEDS_ENTRIES)

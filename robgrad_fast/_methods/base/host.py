@@ -1,6 +1,5 @@
 """The base class of methods that compute on the CPU, wherever the gradients are."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,17 +28,6 @@ class HostMethod(Method):
     def _weigh(self, inputs: Array, state: Arrays, present: Index, /) -> Array:
         """As `weigh`, from G if the method needs it and from f if not. `state` changes in place."""
         raise NotImplementedError
-
-    def _refuse_below(
-        self, floors: Array | float, losses: Array, present: Index, tasks: int, remedy: str
-    ) -> None:
-        if np.count_nonzero(low := losses < floors):
-            first = int(low.argmax())
-            task = self._context.label(int(np.arange(tasks)[present][first]), tasks)
-            raise ValueError(
-                f"the loss of task {task} is {losses[first]:g}, but {type(self).__name__} needs at "
-                f"least {np.broadcast_to(floors, losses.shape)[first]:g}: {remedy}"
-            )
 
 
 class RandomMethod(HostMethod):

@@ -77,6 +77,13 @@ class PerTask:
             raise ValueError(f"{name} must be positive and finite, got {checked.given()}")
         return checked
 
+    @classmethod
+    def fractions(cls, name: str, values: ByTask, default: float) -> "PerTask":
+        checked = cls(name, values, signed=False, default=default)
+        if (checked.array > 1).any():
+            raise ValueError(f"{name} must be within [0, 1], got {checked.given()}")
+        return checked
+
     def given(self) -> list[float] | dict[str | int, float]:
         """A copy of the values, as a list or a dict."""
         values: list[float] = self.array.tolist()

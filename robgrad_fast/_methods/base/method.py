@@ -52,7 +52,9 @@ class Method(Stateful):
     """True if a weight can be negative. `Balancer` then leaves the heads unweighted by default."""
 
     _has_weights = True  # False if the direction is not a weighted sum of the task gradients
+    _needs_jacobian = False  # whether it reads more of J than G and Jᵀw
     _independent_batches = False  # whether each micro-batch must keep its own task gradients
+    _reduces_features = False  # whether its rule on the columns of J also serves `features=`
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         """The named tensors that the method starts from."""

@@ -22,3 +22,11 @@ def redivide(shares: Tensor, present: Tensor | slice, weights: Tensor) -> None:
         shares.copy_(weights)
     else:
         shares[present] = shares[present].sum() * weights
+
+
+def raise_logits(logits: Tensor, present: Tensor | slice, rises: Tensor) -> Tensor:
+    """As `redivide`, for shares kept as logits. Returns the new weights of the tasks present."""
+    log_weights = (logits[present] + rises).log_softmax(0)
+    logits[present] = log_weights + logits[present].logsumexp(0)
+    logits -= logits.mean()
+    return log_weights.exp()

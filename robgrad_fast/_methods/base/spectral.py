@@ -17,15 +17,19 @@ class SpectralMethod(HostMethod):
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         tasks, squares = len(gram), gram.diagonal()
+        preference = self._preference_of(present, tasks)
         if squares.min() > 0:
-            return self._solve(gram, np.sqrt(squares), tasks)
+            return self._solve(gram, np.sqrt(squares), preference, tasks)
         if not (kept := squares > 0).any():
-            return np.full(tasks, self._share_if_all_zero / tasks)
-        weights = np.zeros(tasks)
-        weights[kept] = self._solve(gram[kept][:, kept], np.sqrt(squares[kept]), tasks)
+            return self._share_if_all_zero * preference
+        weights, norms = np.zeros(tasks), np.sqrt(squares[kept])
+        weights[kept] = self._solve(gram[kept][:, kept], norms, preference[kept], tasks)
         return weights
 
-    def _solve(self, gram: Array, norms: Array, tasks: int) -> Array:
+    def _preference_of(self, present: Index, count: int) -> Array:
+        return np.full(count, 1 / count)
+
+    def _solve(self, gram: Array, norms: Array, preference: Array, tasks: int) -> Array:
         """The weights of the gradients that are not zero, out of `tasks` in all."""
         raise NotImplementedError
 

@@ -52,6 +52,10 @@ class Stateful:
     def initial_state(self, tasks: int, device: torch.device) -> State:
         raise NotImplementedError
 
+    def _placeholders(self, tasks: int, params: Mapping[Tensor, str]) -> State:
+        """The initial state that depends on the parameters, which `params` maps to their keys."""
+        return {}
+
 
 def restore(saved: Mapping[str, Any], fresh: State) -> State:
     """Copies `saved` into `fresh`, whose names, shapes and dtypes it must have."""

@@ -32,12 +32,16 @@ class StateUpdate(NamedTuple):
     """The state that a step has proposed. Dropping it rolls the step back."""
 
     changes: tuple[_Change, ...] = ()
+    #: Updates in place a state that is too large to copy. It needs `finite` on the host.
+    write: Callable[[], None] | None = None
 
     @property
     def has_state(self) -> bool:
         return any(new and new.tensors for _, _, new in self.changes)
 
     def commit(self, finite: Flag) -> None:
+        if self.write and finite:
+            self.write()
         for method, old, new in self.changes:
             if isinstance(finite, Tensor) and old and new and CPU != old.device == new.device:
                 old.overwrite_if(finite, new)

@@ -1,0 +1,63 @@
+"""Moving averages of the task gradients, as a large state."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._arguments import CPU, float64_device
+from ..._transfer import upload
+from .large_state import LargeStep
+
+
+class MovingAverage(NamedTuple):
+    """The rows keepᵢ·Yᵢ + addᵢ·gᵢ of the tasks present, where Y is the state. They are not formed
+    in full until they overwrite Y. All the small tensors are float64, and on the CPU."""
+
+    step: LargeStep
+    present: Tensor | slice
+    keep: Tensor
+    add: Tensor
+
+    def gram(self) -> Tensor:
+        """Of the rows themselves. From Y's and J's, a row that nearly cancels would be noise."""
+        keep, add = self._for_all(self.keep, 0.0), self._for_all(self.add, 0.0)
+        gram, factors = keep.new_zeros(len(keep), len(keep)), {}
+        for stored, block in self.step.blocks():
+            if block.dtype not in factors:
+                factors[block.dtype] = keep[:, None].to(block), add[:, None].to(block)
+            old, new = factors[block.dtype]
+            gram += self.step.gradients.backend.gram(block.mul_(new).addcmul_(stored, old))
+        return gram.cpu()[self.present][:, self.present]
+
+    def apply(self, weights: Tensor) -> None:
+        """Makes the rows' weighted sum the direction, and the rows the state to write."""
+        jacobian, backend = self.step.jacobian, self.step.gradients.backend
+        of_state = self._for_all(weights * self.keep * jacobian.scale, 0.0)
+        of_gradients = self._for_all(weights * self.add, 0.0)
+        direction = {}
+        for key, stored in self.step.state.items():
+            (part,) = backend.combine([[row] for row in stored], of_state, None)
+            (new,) = backend.combine([[x] for x in jacobian.columns[key]], of_gradients, None)
+            assert part is not None
+            if new is not None:
+                direction[key] = part.add_(new)
+            elif part.any():  # or else it is unused, and keeps a `.grad` of None
+                direction[key] = part
+        self.step.gradients.set_direction(direction)
+        self.step.write = self._write
+
+    def _write(self) -> None:
+        keep = self._for_all(self.keep, 1.0)
+        add = self._for_all(self.add / self.step.jacobian.scale, 0.0, CPU).tolist()
+        for stored in self.step.state.values():
+            stored.view(len(keep), -1).mul_(keep[:, None].to(stored))
+        for task, stored, gradient in self.step.entries():
+            stored.add_(gradient, alpha=add[task])
+
+    def _for_all(self, values: Tensor, absent: float, device: torch.device | None = None) -> Tensor:
+        """One value for each of the p tasks, by default where the kernels take their weights."""
+        stored = next(iter(self.step.state.values()))
+        expanded = values.new_full((len(stored),), absent)
+        expanded[self.present] = values
+        return upload(expanded, device or float64_device(stored.device))

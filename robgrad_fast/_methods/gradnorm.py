@@ -1,0 +1,68 @@
+"""Gradient normalisation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._types import Array
+from .base.adam import adam_state, adam_step
+from .base.floors import refuse_negative
+from .base.host import zeros
+from .base.hyperparameters import Hyperparameter, check_number
+from .base.method import Method
+from .base.state import State
+
+_LEAST_WEIGHT = 1e-3  # Adam's step could make a weight negative
+
+
+class GradNorm(Method):
+    """Learns weights under which the tasks that train slowest have the longest gradients. With the
+    norms s, and t = f/f⁰ for the first non-zero losses f⁰, Adam trains w from 1 on
+
+        Σ |wᵢsᵢ − mean(w·s)·(tᵢ/mean(t))^α|
+
+    in which the second term is a constant. After each step, w is kept above 1e-3 and scaled to sum
+    p. No loss may be negative. The paper takes s at the last shared layer: pass that as `params`.
+
+    Chen, Badrinarayanan, Lee and Rabinovich, "GradNorm: Gradient Normalization for Adaptive Loss
+    Balancing in Deep Multitask Networks", 2018.
+
+    Examples:
+        >>> method, gram = GradNorm(), torch.tensor([[1.0, 0.0], [0.0, 9.0]])
+        >>> [method(gram, [1.0, 1.0]).round(decimals=6).tolist() for _ in range(2)]
+        [[1.0, 1.0], [1.025, 0.975]]
+    """
+
+    _on_host = True
+
+    alpha = Hyperparameter()
+    lr = Hyperparameter()
+
+    def __init__(self, *, alpha: float = 1.5, lr: float = 0.025) -> None:
+        self._alpha, self._lr = check_number("alpha", alpha, 0, 20), check_number("lr", lr)
+
+    def initial_state(self, tasks: int, device: torch.device) -> State:
+        return {"weights": zeros(tasks) + 1, "first_losses": zeros(tasks), **adam_state(tasks)}
+
+    def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
+        refuse_negative(self, losses, present)
+        arrays = {name: value.numpy() for name, value in state.items()}
+        index = present if isinstance(present, slice) else present.numpy()
+        first = arrays["first_losses"][index]
+        first = arrays["first_losses"][index] = np.where(first > 0, first, losses.numpy())
+        joint = arrays["weights"][index].mean()  # 1, unless absent tasks keep some of the sum
+        weights, norms = arrays["weights"][index] / joint, np.sqrt(gram.numpy().diagonal().clip(0))
+
+        lengths = weights * norms
+        targets = lengths.mean() * _relative_rates(losses.numpy(), first) ** self._alpha
+        step = adam_step(arrays, index, norms * np.sign(lengths - targets), self._lr)
+        learnt = np.maximum(weights - step, _LEAST_WEIGHT)
+        arrays["weights"][index] = learnt * (joint / learnt.mean())
+        return torch.from_numpy(weights)
+
+
+def _relative_rates(losses: Array, first: Array) -> Array:
+    """t/mean(t). A task whose loss has always been 0 has t = 1."""
+    with np.errstate(all="ignore"):  # an infinite ratio would spoil every later step
+        ratios = np.where(first > 0, losses / first, 1.0).clip(max=1e300)
+    return ratios / ratios.mean() if ratios.any() else np.ones(len(ratios))
