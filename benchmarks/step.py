@@ -58,12 +58,12 @@ def balanced_step(
     return step
 
 
-def torchjd_step(model: Network, chunk: int | None = None) -> Step:
+def torchjd_step(model: Network, chunk: int | None = None, aggregator: torch.nn.Module | None = None) -> Step:
     """TorchJD has no RobGrad. MGDA is its nearest method."""
     from torchjd.aggregation import MGDA
     from torchjd.autojac import jac_to_grad, mtl_backward
 
-    shared, aggregator = list(model.trunk.parameters()), MGDA()
+    shared, aggregator = list(model.trunk.parameters()), aggregator or MGDA()
     heads = [list(head.parameters()) for head in model.heads]
 
     def step(inputs: Tensor, labels: Tensor) -> None:

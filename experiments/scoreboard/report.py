@@ -67,7 +67,7 @@ def _short(ratio: float) -> str:
 
 def plot(runs: pd.DataFrame) -> Figure:
     grids = [relative(over_seeds(runs, x, geometric_mean)).drop(columns=PLAIN) for x in MEASURES]
-    figure = Figure(figsize=(10, 8.5), layout="constrained")
+    figure = Figure(figsize=(3 + 0.6 * grids[0].shape[1], 9), layout="constrained")
     panels = figure.subplots(2, sharex=True, height_ratios=[len(grid) for grid in grids])
     for axes, grid, title in zip(panels, grids, MEASURES.values(), strict=True):
         colours = {"cmap": "RdBu_r", "norm": LogNorm(1 / 3, 3), "aspect": "auto"}
@@ -75,7 +75,7 @@ def plot(runs: pd.DataFrame) -> Figure:
         for (row, column), ratio in np.ndenumerate(grid):
             colour = "black" if 0.5 < ratio < 2 else "white"
             axes.text(column, row, _short(ratio), ha="center", va="center", size=8, color=colour)
-        axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=20)
+        axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
         axes.set_yticks(range(len(grid)), grid.index)
         axes.set_title(f"{title} on the test set ÷ the plain mean's", size=10)
     bar = figure.colorbar(image, ax=panels, ticks=[0.5, 1, 2], format="{x:g}", shrink=0.4)

@@ -27,6 +27,18 @@ METHODS: dict[str, Callable[[], rf.Method]] = {
     "NashMTL": rf.NashMTL,
     "ConFIG": rf.ConFIG,
     "UPGrad": rf.UPGrad,
+    "GLS": rf.GLS,
+    "COSMOS, λ=1": functools.partial(rf.COSMOS, lambda_=1.0),  # it has no default
+    "SoftAdapt": rf.SoftAdapt,
+    "ReLoBRaLo": rf.ReLoBRaLo,
+    "NormBalancing": rf.NormBalancing,
+    "GradNorm": rf.GradNorm,
+    "MGDA, loss+": functools.partial(rf.MGDA, normalize="loss+"),
+    "CRMOGM, MGDA": lambda: rf.CRMOGM(rf.MGDA()),
+    "PCD": rf.PCD,
+    "DBMTL": rf.DBMTL,
+    "MoCo": rf.MoCo,
+    "ExcessMTL": rf.ExcessMTL,
 }
 OPTIMIZERS = {
     "Adam": functools.partial(torch.optim.Adam, fused=True),
@@ -57,7 +69,9 @@ def train(
         batch = problem.draw()
         with stopwatch.running():
             optimizer.zero_grad()
-            backward(problem(*batch))
+            losses = problem(*batch)
+            if not (isinstance(method, rf.PCD) and losses[0] is None):  # it needs its primary task
+                backward(losses)
             optimizer.step()
             schedule.step()
             if isinstance(method, rf.FAMO):

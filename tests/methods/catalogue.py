@@ -69,6 +69,17 @@ def random_rows(tasks, size=30):
     return (shared + torch.randn_like(shared)) * (torch.rand(tasks, 1) + 0.3) / size**0.5
 
 
+def random_losses():
+    return torch.rand(5, dtype=torch.float64) + 0.1
+
+
+def weights_of(scalarizer, losses):
+    """Those of one of TorchJD's scalarisers."""
+    losses = losses.clone().requires_grad_()
+    scalarizer(losses).backward()
+    return losses.grad
+
+
 def weights_for(method, J):
     return method(J @ J.T, torch.ones(len(J), dtype=torch.float64))
 

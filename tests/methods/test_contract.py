@@ -334,7 +334,6 @@ def test_a_method_does_not_keep_its_balancer_alive():
         "GroupDRO",
         "COSMOS",
         "Lagrangian",
-        "CRMOGM-losses",
     ],
 )
 @pytest.mark.parametrize("present", [None, [True, False, True]])

@@ -7,7 +7,7 @@ import torch
 from torchjd import aggregation, scalarization
 
 import robgrad_fast as rf
-from tests.methods.catalogue import assert_near, in_ascending_order, random_rows, tensor
+from tests.methods.catalogue import assert_near, in_ascending_order, random_losses, random_rows, tensor, weights_of
 
 GRAM_A = tensor([[5, -1, -2], [-1, 3, -1], [-2, -1, 5]])
 GRAM_B = tensor([[2, -4, 1], [-4, 10, 0], [1, 0, 9]])
@@ -55,6 +55,11 @@ def test_dwa_follows_the_ratio_of_two_windows():
 
 PREFERENCE = tensor([0.5, 0.1, 0.0, 0.3, 2.0])
 PEERS = {
+    "FairGrad-0": (partial(rf.FairGrad, alpha=0), partial(aggregation.FairGradWeighting, 0)),
+    "SDMGrad-preference": (
+        partial(rf.SDMGrad, lr=0.1, preference=PREFERENCE),
+        partial(aggregation.SDMGradWeighting, lr=0.1, pref_vector=PREFERENCE),
+    ),
     "PCGrad": (rf.PCGrad, aggregation.PCGradWeighting),
     "GradVac": (partial(rf.GradVac, beta=0.3), partial(aggregation.GradVacWeighting, beta=0.3)),
     "IMTLG": (rf.IMTLG, aggregation.IMTLGWeighting),
@@ -92,14 +97,18 @@ def test_directions_match_torchjd_at_any_rank(name, tasks, size):
     assert_near(weights @ J, getattr(aggregation, name)()(J), 1e-10)
 
 
-def weights_of(scalarizer, losses):
-    losses = losses.clone().requires_grad_()
-    scalarizer(losses).backward()
-    return losses.grad
-
-
-def random_losses():
-    return torch.rand(5, dtype=torch.float64) + 0.1
+@pytest.mark.parametrize("scale", ["min", "median", "mean"])
+@pytest.mark.parametrize("size", [30, 4])
+@pytest.mark.parametrize("zero", [[], [1], [0, 1, 2, 3, 4]], ids=str)
+def test_preferences_and_scales_match_torchjd(scale, size, zero):
+    J = random_rows(5, size)
+    J[zero] = 0
+    aligned = aggregation.AlignedMTL(PREFERENCE, "rmse" if scale == "mean" else scale)
+    for method, peer in (
+        (rf.AlignedMTL(preference=PREFERENCE, scale=scale), aligned),
+        (rf.ConFIG(preference=1e-9 * PREFERENCE), aggregation.ConFIG(PREFERENCE)),
+    ):
+        assert_near(method(J @ J.T, torch.ones(5)) @ J, peer(J), 1e-10)
 
 
 def test_uw_matches_torchjd_with_adam():
