@@ -61,7 +61,11 @@ def builders(method: rf.Method, peer: nn.Module | None) -> dict[str, Callable[[N
 
 
 def measure(
-    network: Network, batch: tuple[Tensor, Tensor], method: rf.Method, peer: nn.Module | None, rounds: int
+    network: Network,
+    batch: tuple[Tensor, Tensor],
+    method: rf.Method,
+    peer: nn.Module | None,
+    rounds: int,
 ) -> str:
     def run(model: Network, step: Step) -> None:
         step(*batch)
@@ -98,7 +102,9 @@ def main() -> None:
             network = Network(trunk, tasks, wide=False)
             batch = random_batch(trunk, tasks, options.batch or trunk.batch, torch.device("cpu"))
             for name, row in rows.items():
-                row[f"{model}, p = {tasks}"] = measure(network, batch, *methods[name], options.rounds)
+                row[f"{model}, p = {tasks}"] = measure(
+                    network, batch, *methods[name], options.rounds
+                )
     title = "Time in plain steps, and the speed-up over the faster of TorchJD's loop and vmap"
     print_table(title, list(rows.values()))
 

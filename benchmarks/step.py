@@ -58,7 +58,9 @@ def balanced_step(
     return step
 
 
-def torchjd_step(model: Network, chunk: int | None = None, aggregator: torch.nn.Module | None = None) -> Step:
+def torchjd_step(
+    model: Network, chunk: int | None = None, aggregator: torch.nn.Module | None = None
+) -> Step:
     """TorchJD has no RobGrad. MGDA is its nearest method."""
     from torchjd.aggregation import MGDA
     from torchjd.autojac import jac_to_grad, mtl_backward

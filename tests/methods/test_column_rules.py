@@ -60,7 +60,7 @@ def check_at_features(model, twin, data, balancer, scale=1.0, ranks=1):
     weights = balancer.backward(losses, features=features)
     own, losses = forward(twin, *data)
     assert weights.tolist() == [loss is not None for loss in losses]
-    J, kept = jacobian(losses, [own]), features.grad / scale
+    J, kept = jacobian(losses, [own]), features.grad * ranks / scale
     gaps = (torch.stack([J.clamp(min=0).sum(0), J.clamp(max=0).sum(0)]) - kept.flatten()).abs()
     assert gaps.amin(0).max() < 1e-12
     assert gaps.amax(1).min() > 1e-3  # both signs are kept somewhere

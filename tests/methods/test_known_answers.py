@@ -7,7 +7,14 @@ import torch
 from torchjd import aggregation, scalarization
 
 import robgrad_fast as rf
-from tests.methods.catalogue import assert_near, in_ascending_order, random_losses, random_rows, tensor, weights_of
+from tests.methods.catalogue import (
+    assert_near,
+    in_ascending_order,
+    random_losses,
+    random_rows,
+    tensor,
+    weights_of,
+)
 
 GRAM_A = tensor([[5, -1, -2], [-1, 3, -1], [-2, -1, 5]])
 GRAM_B = tensor([[2, -4, 1], [-4, 10, 0], [1, 0, 9]])
@@ -98,7 +105,7 @@ def test_directions_match_torchjd_at_any_rank(name, tasks, size):
 
 
 @pytest.mark.parametrize("scale", ["min", "median", "mean"])
-@pytest.mark.parametrize("size", [30, 4])
+@pytest.mark.parametrize("size", [30, 3])  # a square J is often too ill-conditioned to compare
 @pytest.mark.parametrize("zero", [[], [1], [0, 1, 2, 3, 4]], ids=str)
 def test_preferences_and_scales_match_torchjd(scale, size, zero):
     J = random_rows(5, size)

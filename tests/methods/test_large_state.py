@@ -55,7 +55,9 @@ class Linear:
 def test_dbmtl_by_hand():
     """M is (3, 0) and (0, 1), and then (1.5, 2) and (0, 0.5)."""
     run = Linear(rf.DBMTL(beta=0.5), [2])
-    assert_close(run.step(tensor([[12, 0], [0, 1]]), [2, 0.5]), tensor([[0.5, 2], [3, 3]]).unbind(), 1e-6)
+    assert_close(
+        run.step(tensor([[12, 0], [0, 1]]), [2, 0.5]), tensor([[0.5, 2], [3, 3]]).unbind(), 1e-6
+    )
     assert_near(run.step(tensor([[0, 4], [0, 0]]), [1, 1])[1], [1.5, 4.5], 1e-6)
 
 
@@ -171,7 +173,11 @@ def test_a_state_that_does_not_fit_is_refused(name):
     Linear(method := LARGE[name]()).step(*inputs)
     before, state = copy.deepcopy(method), method.state_dict()
     good = state["state"]["parameter_0"]
-    for bad, message in ((good * torch.nan, "damaged"), (good[:2], "a row for each"), (1, "tensor")):
+    for bad, message in (
+        (good * torch.nan, "damaged"),
+        (good[:2], "a row for each"),
+        (1, "tensor"),
+    ):
         with pytest.raises(ValueError, match=message):
             method.load_state_dict(state | {"state": state["state"] | {"parameter_0": bad}})
     with pytest.raises(ValueError, match=r"params\[0\] has shape \(10,\)"):

@@ -139,9 +139,7 @@ def test_absent_tasks_get_nothing(name):
         data = make_data(12)
         data[1][:, absent] = torch.nan
         if refuses(name, absent):
-            with pytest.raises(
-                ValueError, match=r"needs 3 tasks|primary task 'a' is absent"
-            ):
+            with pytest.raises(ValueError, match=r"needs 3 tasks|primary task 'a' is absent"):
                 run.backward(data)
             assert all(param.grad is None for param in run.network.parameters())
         else:
