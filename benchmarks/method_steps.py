@@ -51,7 +51,11 @@ def scalarised_step(model: Network, scalariser: nn.Module) -> Step:
 
 
 def builders(method: rf.Method, peer: nn.Module | None) -> dict[str, Callable[[Network], Step]]:
-    steps = {"plain": plain_step, "ours": partial(balanced_step, method=lambda: method)}
+    heads = "unweighted" if isinstance(peer, Aggregator) else "weighted"  # as TorchJD leaves them
+    steps = {
+        "plain": plain_step,
+        "ours": partial(balanced_step, method=lambda: method, heads=heads),
+    }
     if isinstance(peer, Aggregator):
         for name, chunk in (("vmap", None), ("loop", 1)):
             steps[name] = partial(torchjd_step, chunk=chunk, aggregator=copy.deepcopy(peer))

@@ -46,9 +46,10 @@ def balanced_step(
     at_features: bool = False,
     batched: bool = False,
     method: Callable[[], rf.Method] = rf.RobGrad,
+    heads: str = "auto",
 ) -> Step:
     balancer = rf.Balancer(
-        model.trunk.parameters(), method(), matrix_free=matrix_free, batched=batched
+        model.trunk.parameters(), method(), heads=heads, matrix_free=matrix_free, batched=batched
     )
 
     def step(inputs: Tensor, labels: Tensor) -> None:

@@ -136,6 +136,25 @@ def test_a_step_that_is_not_finite_leaves_no_trace(name, fault, good_steps):
 
 
 @every_method
+def test_huge_gradients_never_overflow_the_state(name):
+    run = Linear(method := LARGE[name](), dtype=torch.float32)
+    for size, loss in ((1, 1), (1e25, 1), (1e35, 0), (1, 1)):
+        run.step(size * random_rows(5), [loss] * 5)
+        assert all(x.isfinite().all() for x in method.state_dict()["state"].values())
+
+
+@every_method
+def test_a_loss_scale_with_16_bit_parameters(name):
+    scaler = torch.amp.GradScaler("cpu", init_scale=4096.0)
+    run = Linear(LARGE[name](), dtype=torch.float16, scaler=scaler)
+    dense = dense_twin(name, LARGE[name])
+    for _ in range(4):
+        J, losses = random_rows(5).half().double() / 64, random_losses()
+        direction, expected = run.step(J, losses)[1].double() / 4096, dense(J, losses)[1]
+        assert (direction - expected).norm() < 4 * torch.finfo(torch.float16).eps * expected.norm()
+
+
+@every_method
 def test_the_state_is_updated_in_place_and_never_copied(name):
     tasks, x = 8, torch.zeros(1 << 20, requires_grad=True)
     balancer = rf.Balancer([x], method := LARGE[name]())

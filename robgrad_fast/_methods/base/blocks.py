@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # The most entries of J that a method is given at once.
-_BLOCK = 1 << 18
+BLOCK = 1 << 18
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -18,7 +18,7 @@ def column_blocks(entries: Sequence[Tensor | None], like: Tensor) -> Iterator[tu
 
     An entry of None stands for zeros of the size of `like`.
     """
-    size, width = like.numel(), _BLOCK // len(entries)
+    size, width = like.numel(), BLOCK // len(entries)
     zeros = like.new_zeros(()).expand(size)
     flat = [zeros if entry is None else entry.reshape(-1) for entry in entries]
     for start in range(0, size, width):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import CPU, is_floating
-from .blocks import column_blocks, working_dtype
+from .blocks import working_dtype
 from .checkpoint import check_method_format
 from .column_rule import refuse_own_weights
 from .context import Context
@@ -40,14 +40,6 @@ class LargeStep:
             for key, param in self.jacobian.params.items()
         }
         self.write: Callable[[], None] | None = None
-
-    def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """A (p, m) view of the state, and a new, unscaled block of J in the same dtype."""
-        scale = self.jacobian.scale
-        for key, stored in self.state.items():
-            flat = stored.view(len(stored), -1)
-            for place, block in column_blocks(self.jacobian.columns[key], stored[0]):
-                yield flat[:, place], block if scale == 1 else block.div_(scale)
 
     def entries(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """A task, its state for one parameter, and its gradient there times `jacobian.scale`."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._arguments import CPU, float64_device
 from ..._transfer import upload
+from .blocks import column_blocks
 from .large_state import LargeStep
 
 
@@ -21,13 +22,15 @@ class MovingAverage(NamedTuple):
 
     def gram(self) -> Tensor:
         """Of the rows themselves. From Y's and J's, a row that nearly cancels would be noise."""
-        keep, add = self._for_all(self.keep, 0.0), self._for_all(self.add, 0.0)
-        gram, factors = keep.new_zeros(len(keep), len(keep)), {}
-        for stored, block in self.step.blocks():
-            if block.dtype not in factors:
-                factors[block.dtype] = keep[:, None].to(block), add[:, None].to(block)
-            old, new = factors[block.dtype]
-            gram += self.step.gradients.backend.gram(block.mul_(new).addcmul_(stored, old))
+        jacobian, backend = self.step.jacobian, self.step.gradients.backend
+        keep, add = self._for_all(self.keep, 0.0), self._for_all(self.add / jacobian.scale, 0.0)
+        gram = keep.new_zeros(len(keep), len(keep))
+        for key, stored in self.step.state.items():
+            flat, old, new = stored.view(len(keep), -1), keep.to(stored), add.to(stored)
+            for place, block in column_blocks(jacobian.columns[key], stored[0]):
+                gram += backend.gram(
+                    block.mul_(new[:, None]).addcmul_(flat[:, place], old[:, None])
+                )
         return gram.cpu()[self.present][:, self.present]
 
     def apply(self, weights: Tensor) -> None:
