@@ -1,4 +1,4 @@
-"""Every argument of a method can be read, shows in its `repr`, and cannot be set."""
+"""Every argument of a method is checked, can be read, shows in its `repr`, and cannot be set."""
 
 import inspect
 
@@ -62,3 +62,72 @@ def test_a_balancer_shows_its_method():
 def test_setting_one_of_a_subclass_raises():
     with pytest.raises(AttributeError, match="alpha cannot be set"):
         type("Mine", (rf.RobGrad,), {})().alpha = 100.0
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("AutoRobGrad", "aim", "best"),
+        ("AutoRobGrad", "priority", [1.0, 0.0, 1.0]),
+        ("AutoRobGrad", "priority", [1.0, 1.0]),
+        ("AutoRobGrad", "priority", 2.0),
+        ("GroupDRO", "lr", -1),
+        ("GroupDRO", "group_sizes", [5, 0, 5]),
+        ("CAGrad", "c", -0.1),
+        ("CAGrad", "c", "0.4"),
+        ("FairGrad", "alpha", 0.01),
+        ("MGDA", "normalize", "l1"),
+        ("AlignedMTL", "scale", "max"),
+        ("AlignedMTL", "preference", [1.0, 1.0]),
+        ("ConFIG", "preference", [1.0, -1.0, 1.0]),
+        ("SDMGrad", "preference", [1.0, 1.0]),
+        ("GradDrop", "leak", 1.5),
+        ("GradDrop", "leak", [0.0, 2.0, 0.0]),
+        ("GradDrop", "leak", [0.0, 0.0]),
+        ("COSMOS", "lambda_", -1),
+        ("SoftAdapt", "beta", torch.nan),
+        ("ReLoBRaLo", "alpha", 1.5),
+        ("ReLoBRaLo", "temperature", 0),
+        ("GradNorm", "alpha", -1),
+        ("NormBalancing", "momentum", 2),
+        ("NormBalancing", "period", 0),
+        ("CRMOGM", "method", rf.MGDA),
+        ("PCD", "tau", 1.5),
+        ("PCD", "tau", [0.1, 0.1, 0.1]),
+        ("PCD", "beta", 1),
+        ("Krum", "bad", -1),
+        ("Krum", "bad", 1),
+        ("TrimmedMean", "trim", 0.1),
+        ("TrimmedMean", "trim", 2),
+        ("DBMTL", "beta", 1),
+        ("MoCo", "beta", 0),
+        ("MoCo", "max_norm", 0),
+        ("ExcessMTL", "warmup", 0),
+        ("Lagrangian", "bounds", [0.0]),
+        ("NashMTL", "max_norm", -1),
+        ("NashMTL", "period", 0),
+        ("PSMGD", "period", 1.5),
+        ("DWA", "window", 0),
+        ("DWA", "temperature", 0),
+        ("UW", "lr", torch.nan),
+        ("FAMO", "min_losses", [0.0, torch.inf, 0.0]),
+        ("FAMO", "min_losses", [0.0, 0.0]),
+        ("RLW", "seed", 2**64),
+        ("GradVac", "beta", 1.5),
+        ("MoDo", "gamma", torch.inf),
+        ("SDMGrad", "iterations", 0),
+        ("STCH", "mu", 0),
+        ("STCH", "ideal", [0.0]),
+        ("UPGrad", "preference", [1.0, -1.0, 1.0]),
+        ("DualProj", "preference", [1.0, 1.0]),
+        ("DualProj", "ridge", 0),
+        ("Constant", "weights", []),
+        ("Constant", "weights", [1.0, 1.0]),
+        ("DynamicBarrier", "bounds", [0.0, torch.nan]),
+        ("DynamicBarrier", "bounds", [0.0]),
+    ],
+    ids=str,
+)
+def test_a_bad_hyper_parameter_is_named(name, argument, value):
+    with pytest.raises((TypeError, ValueError), match=rf"\b{argument}\b"):
+        getattr(rf, name)(**{argument: value})(torch.eye(3), torch.ones(3))
