@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -203,6 +205,113 @@ def test_a_function_that_was_harmless_may_use_up_what_it_saved(step, habit):
         assert_same_grads(model, twin)
         model.zero_grad()
     assert "saved_tensors" not in vars(Sine._backward_cls)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+HOLDERS = {
+    "list": (lambda x: [x], lambda held: held.pop()),
+    "nested dict": (lambda x: {"a": {"b": x}}, lambda held: held["a"].pop("b")),
+    "namespace": (lambda x: SimpleNamespace(x=x), lambda held: vars(held).pop("x")),
+    "subclass": (lambda x: x.as_subclass(Subclass), lambda held: held.as_subclass(torch.Tensor)),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_function_may_use_up_what_it_holds_in_a_container(holder):
+    put, take = HOLDERS[holder]
+
+    class Exp(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.held = put(x.exp())
+            return x.exp()
+
+        backward = staticmethod(lambda ctx, gradient: take(ctx.held).mul_(gradient))
+
+    model, balancer, twin = twins("exact")
+    weights = balancer.backward(model.losses(Exp.apply(model.trunk(model.x))))
+    weighted_backward(weights, twin.losses(twin.trunk(twin.x).exp()))
+    assert_same_grads(model, twin)
+
+
+def test_a_function_may_overwrite_what_a_later_task_has_saved():
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        backward = staticmethod(lambda ctx, gradient: ctx.saved_tensors[0].data.mul_(2 * gradient))
+
+    x = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    balancer, hidden = rf.Balancer([x], rf.Uniform()), x + 0
+    balancer.accumulate([Square.apply(hidden).sum(), hidden.pow(3).sum()], counts=[1, 1])
+    balancer.backward([None, None], counts=[0, 0])
+    assert_close(x.grad, (2 * x + 3 * x**2).detach() / 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(not writable|quantize)")
+@pytest.mark.parametrize("memory", ["read-only", "quantized"])
+def test_a_function_may_save_memory_that_cannot_be_written_back(memory, tmp_path):
+    np.save(tmp_path / "ones.npy", np.ones(5))
+    factor = torch.from_numpy(np.load(tmp_path / "ones.npy", mmap_mode="r"))
+    if memory == "quantized":
+        factor = torch.quantize_per_tensor(torch.ones(5), 0.5, 0, torch.qint8)
+
+    class Scale(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(factor)
+            return x * factor.dequantize()
+
+        backward = staticmethod(lambda ctx, gradient: gradient * ctx.saved_tensors[0].dequantize())
+
+    model, balancer, twin = twins("exact")
+    weights = balancer.backward(model.losses(Scale.apply(model.trunk(model.x))))
+    weighted_backward(weights, twin.losses(twin.trunk(twin.x)))
+    assert_same_grads(model, twin)
+
+
+class Product(Function):
+    @staticmethod
+    def forward(ctx, x, weight, gives_gradient):
+        ctx.save_for_backward(x, weight)
+        ctx.gives_gradient = gives_gradient
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        wanted = ctx.gives_gradient and ctx.needs_input_grad[1]
+        return gradient * weight, (gradient * x).sum(0) if wanted else None, None
+
+
+def test_only_a_function_that_keeps_a_leafs_gradient_is_named():
+    class Stop(Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: None)
+
+    model, balancer, _ = twins("exact")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        hidden = Product.apply(model.trunk(model.x), model.middle.bias, True)
+        balancer.backward(model.losses(hidden + Stop.apply(hidden)))
+    with pytest.warns(rf.BalancerWarning, match="Product returns no gradient"):
+        balancer.backward(
+            model.losses(Product.apply(model.trunk(model.x), model.middle.bias, False))
+        )
+
+
+def test_an_empty_dummy_for_a_reentrant_checkpoint_is_no_optimiser():
+    model = Net()
+    twin, dummy = copy.deepcopy(model), torch.empty(0, requires_grad=True)
+    hidden = checkpoint(lambda _, x: model.trunk(x), dummy, model.x, use_reentrant=True)
+    weights = rf.Balancer(model.trunk.parameters(), model=model).backward(model.losses(hidden))
+    weighted_backward(weights, twin.losses(twin.trunk(twin.x)))
+    assert_same_grads(model, twin)
 
 
 def test_a_function_that_overwrites_its_grad_output_leaves_the_weights_alone():

@@ -8,7 +8,7 @@ may overwrite its saved tensors, inject a penalty, or run an optimiser.
 import contextlib
 import inspect
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class FunctionTraits(NamedTuple):
 class CustomFunctions:
     """Attributes:
     nodes: Those of Python functions, compiled ones included.
+    impure: Those of Python functions that are not pure, whether trusted or not.
     untrusted: Those of Python and C++ functions that are not known to be pure.
     placeholders: Each empty leaf that feeds a custom function, and that function's node. FBGEMM
         has autograd call its tables' optimiser in this way.
@@ -43,6 +44,7 @@ class CustomFunctions:
 
     def __init__(self, topology: Topology, trusted: Trusted) -> None:
         self.nodes = topology.functions
+        self.impure: list[Node] = []
         self.untrusted: list[Node] = []
         self.placeholders: dict[Tensor, Node] = {}
         self.compiled = self.reentrant = self.communicates = False
@@ -51,18 +53,19 @@ class CustomFunctions:
         for node in self.nodes:
             traits = traits_of(function := private.function_of(node))
             self.compiled |= traits.compiled
-            self.reentrant |= traits.needs_backward or hasattr(node, "run_function")
+            self.reentrant |= traits.needs_backward or _is_checkpoint(node)
             self.communicates |= traits.communicates
             if traits.compiled:
                 self._guarded.append(node)
             elif not traits.pure:
+                self.impure.append(node)
                 self._add(node, trusted is True or function in (trusted or ()))
         for node in topology.cpp_functions:
             self._add(node, trusted is True)
 
     def _add(self, node: Any, is_trusted: bool) -> None:
         leaves = [child.variable for child, _ in node.next_functions if is_leaf_node(child)]
-        placeholders = {leaf: node for leaf in leaves if leaf.shape == (0,)}
+        placeholders = {x: node for x in leaves if x.shape == (0,) and not _is_checkpoint(node)}
         self.placeholders |= placeholders
         if placeholders or not is_trusted:
             self.untrusted.append(node)
@@ -74,15 +77,16 @@ class CustomFunctions:
         return ", ".join(sorted(set(map(name_of, self.untrusted))))
 
     @contextlib.contextmanager
-    def guarding(self, retain_graph: bool, last_use_of: Collection[Node] = ()) -> Iterator[None]:
-        """Around one pass. Each function that a later pass may need is put back as it was."""
+    def guarding(self, retain_graph: bool) -> Iterator[None]:
+        """Around one pass. If the graph is kept, each function is put back as it was."""
         running: list[Node] = []
         with contextlib.ExitStack() as stack:
             for node in self._guarded:
-                is_needed_again = retain_graph and node not in last_use_of
-                stack.enter_context(protecting_saved_tensors(node, is_needed_again, retain_graph))
+                # Even a node that no later pass runs may overwrite memory that another has saved.
+                if retain_graph:
+                    stack.enter_context(protecting_saved_tensors(node))
                 if not private.is_compiled(private.function_of(node)):
-                    self._watch(node, running, is_needed_again, stack)
+                    self._watch(node, running, retain_graph, stack)
             try:
                 yield
             except Exception as error:
@@ -91,16 +95,28 @@ class CustomFunctions:
                 raise
 
     def _watch(
-        self, node: Node, running: list[Node], is_needed_again: bool, stack: contextlib.ExitStack
+        self, node: Node, running: list[Node], retain_graph: bool, stack: contextlib.ExitStack
     ) -> None:
         def finish(grad_inputs: Gradients, grad_outputs: Gradients) -> None:
             running.remove(node)
             self._completed.add(node)
-            if is_needed_again and all(gradient is None for gradient in grad_inputs):
+            if retain_graph and _skips_a_leaf(node, grad_inputs):
                 _warn_of_side_effects(node)
 
         stack.enter_context(node.register_prehook(lambda _: running.append(node)))
         stack.enter_context(node.register_hook(finish))
+
+
+def _is_checkpoint(node: Node) -> bool:
+    """A reentrant one, which may be given a dummy input that gets no gradient."""
+    return hasattr(node, "run_function")
+
+
+def _skips_a_leaf(node: Node, grad_inputs: Gradients) -> bool:
+    """A function that takes a parameter and gives it no gradient may update it by itself."""
+    inputs = zip(node.next_functions, grad_inputs, strict=True)
+    skips = any(gradient is None and is_leaf_node(child) for (child, _), gradient in inputs)
+    return skips and not _is_checkpoint(node)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -120,15 +136,12 @@ _warned_of: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def _warn_of_side_effects(node: Node) -> None:
-    # A checkpoint of an input that is unused returns none either.
-    if (function := private.function_of(node)) not in _warned_of and not hasattr(
-        node, "run_function"
-    ):
+    if (function := private.function_of(node)) not in _warned_of:
         _warned_of.add(function)
         warn(
-            f"the backward of {name_of(node)} returns no gradient, so it may be there for a side "
-            "effect such as an optimiser's step, and the balancer runs it once per task: leave "
-            "its inputs out of params and do not use accumulate(), and it runs once"
+            f"the backward of {name_of(node)} returns no gradient for a leaf, so it may update "
+            "that by itself, and the balancer runs it once per task: if so, leave its inputs out "
+            "of params and do not use accumulate(), and it runs once"
         )
 
 

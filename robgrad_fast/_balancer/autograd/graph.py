@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch_private as private
 from .context import grads_set_aside
-from .functions import CustomFunctions, Trusted, traits_of
+from .functions import CustomFunctions, Trusted
 from .reentrant import NEEDS_MODEL, refusing_unknown_modules, refusing_unknown_parameters
 from .roots import Roots, Seeds, Start
 from .rows import Row, add_row, make_exclusive
@@ -101,9 +101,16 @@ class Graph:
             return True
         if not (self.opaque and self.knows_model):
             return False
-        functions = map(private.function_of, self.topology.functions)
-        all_pure = all(traits_of(function).pure for function in functions)
-        return not all_pure and any(param not in self.topology.leaves for param in self.params)
+        leaves = self.topology.leaves
+        return bool(self.functions.impure) and any(param not in leaves for param in self.params)
+
+    def nodes_of_params(self) -> set[Node] | None:
+        """The nodes through which a compared parameter may get a gradient, if they are known."""
+        if self._leaves_are_copies:
+            return None
+        leaves = self.topology.leaves
+        shown = {leaves[param] for param in self.params if param in leaves}
+        return shown.union(self.functions.impure) if self.may_hide_params() else shown
 
     def isolate_tasks(self, tasks: Collection[int], *, always: bool) -> None:
         """If the losses are one vector and it has other entries than `tasks`, or `always`, keeps
@@ -127,12 +134,7 @@ class Graph:
         return {leaf: row[leaf] for leaf in leaves if leaf in row}
 
     def run_pass(
-        self,
-        seeds: Seeds,
-        leaves: Sequence[Tensor],
-        retain_graph: bool,
-        create_graph: bool = False,
-        last_use_of: Iterable[Node] = (),
+        self, seeds: Seeds, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
     ) -> Row:
         """Goes no further than `leaves` need. The row also has any hidden gradients on the way."""
         if not (seeds and leaves):
@@ -141,7 +143,7 @@ class Graph:
         with self.masked_to(seeds):
             if not self.opaque:
                 return _grad(start, leaves, retain_graph, create_graph)
-            with self.functions.guarding(retain_graph, set(last_use_of)):
+            with self.functions.guarding(retain_graph):
                 return self._opaque_pass(start, leaves, retain_graph, create_graph)
 
     def _opaque_pass(

@@ -12,7 +12,10 @@ from the cache of a run that had it on.
 import contextlib
 import functools
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, TypeGuard
 
 import torch
@@ -34,16 +37,14 @@ _overwrites: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary
 
 
 @contextlib.contextmanager
-def protecting_saved_tensors(
-    node: Any, is_needed_again: bool, retain_graph: bool
-) -> Iterator[None]:
-    """Around one pass, for the node of one custom or compiled function."""
+def protecting_saved_tensors(node: Any) -> Iterator[None]:
+    """Around one pass that keeps the graph, for the node of one custom or compiled function."""
     function = private.function_of(node)
     with contextlib.ExitStack() as stack:
-        if retain_graph and private.donates_buffers(function):
+        if private.donates_buffers(function):
             _note_overwriting(function)
             stack.enter_context(private.donation_check_off(function))
-        if is_needed_again and _overwrites.get(function, True):
+        if _overwrites.get(function, True):
             backup, own_class = _Backup(node), type(node)
             node.__class__, node._backup = _copying_on_unpack(own_class), backup
             stack.callback(setattr, node, "__class__", own_class)
@@ -80,12 +81,13 @@ class _Backup:
         self._node, self._function = node, private.function_of(node)
         self._is_compiled = private.is_compiled(self._function)
         self._is_watched = self._is_compiled and self._function not in _overwrites
-        self._attributes: dict[str, object] | None = None
+        self._contents: list[tuple[Any, Any]] = []  # each container, and a shallow copy
         self._copies: list[_TensorCopy] = []
 
     def begin(self, grad_outputs: Gradients) -> None:
-        self._attributes = dict(vars(self._node))
-        self.copy(private.tensors_in(self._attributes))
+        values = list(_values_in(vars(self._node), set()))
+        self._contents = [(x, x.copy()) for x in values if type(x) in (dict, list, deque)]
+        self.copy(values)
 
     def copy(self, tensors: Iterable[object]) -> None:
         for tensor in filter(_has_plain_memory, tensors):
@@ -94,16 +96,12 @@ class _Backup:
                 self._copies.append(_TensorCopy(tensor, on_host=self._is_watched))
 
     def restore(self, grad_inputs: Gradients, grad_outputs: Gradients) -> Gradients | None:
-        attributes, copies, self._attributes, self._copies = (
-            self._attributes,
-            self._copies,
-            None,
-            [],
-        )
-        if attributes is None:
+        contents, copies, self._contents, self._copies = self._contents, self._copies, [], []
+        if not contents:
             return None
-        vars(self._node).clear()
-        vars(self._node).update(attributes)
+        for container, entries in contents:  # in place, since the user's code may share it
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(entries)
         if self._is_watched and grad_inputs:
             if all(copy.is_unchanged() for copy in copies):
                 _overwrites.setdefault(self._function, False)
@@ -118,6 +116,19 @@ class _Backup:
         for copy in reversed(copies):  # of two copies of one tensor, the earlier counts
             copy.restore()
         return grad_inputs
+
+
+def _values_in(value: object, seen: set[int]) -> Iterator[object]:
+    """It opens containers and plain records, but not objects such as modules."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    if isinstance(value, SimpleNamespace) or (is_dataclass(value) and hasattr(value, "__dict__")):
+        yield from _values_in(vars(value), seen)
+    elif isinstance(value, (dict, list, tuple, deque)):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _values_in(entry, seen)
 
 
 class _TensorCopy:
@@ -143,15 +154,18 @@ class _TensorCopy:
             self.storage.resize_(self._storage_bytes)
         if not self._tensor.is_set_to(self._data):
             self._tensor.data = self._data
-        self._bytes.copy_(self._saved)
+        # Memory that is borrowed, as from a mapped file, may be read-only.
+        if self.storage.resizable() or not (self._bytes.is_cpu and self.is_unchanged()):
+            self._bytes.copy_(self._saved)
         self._restore_version()
 
 
 def _has_plain_memory(value: object) -> TypeGuard[Tensor]:
     return (
-        (type(value) is Tensor or type(value) is nn.Parameter)
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
         and value.layout == torch.strided
-        and not (value.is_nested or value.is_meta or value.is_inference())
+        and not (value.is_nested or value.is_meta or value.is_quantized or value.is_inference())
         and value.numel() > 0
         and value.untyped_storage().nbytes() > 0
     )

@@ -47,8 +47,6 @@ class Roots:
         self._entries: dict[int, tuple[GradientEdge, int]] = {}  # a loss's vector and its index
         self._stacked: dict[Node, Any] = {}  # the inputs of each `torch.stack`
         self._hooked: dict[Node, bool] = {}
-        #: The tasks whose entry of a stacked vector does not require grad.
-        self.constants: set[int] = set()
         for task, loss in losses.items():
             if type(loss.grad_fn).__name__ in _INDEXING and STARTS_FROM_EDGES:
                 self._look_behind_indexing(task, loss)
@@ -63,9 +61,8 @@ class Roots:
         if operation(vector.node) == "Stack":
             if vector.node not in self._stacked:
                 self._stacked[vector.node] = vector.node.next_functions
-            if (edge := self._stacked[vector.node][index])[0] is None:
-                self.constants.add(task)
-            elif not (is_watched(base_of(loss)) or self._has_hooks(vector.node)):
+            edge = self._stacked[vector.node][index]
+            if not (edge[0] is None or is_watched(base_of(loss)) or self._has_hooks(vector.node)):
                 self._outputs[task] = GradientEdge(*edge)
                 return
         self._entries[task] = vector, index
@@ -80,6 +77,10 @@ class Roots:
         if isinstance(output, Tensor):
             return output.grad_fn or get_gradient_edge(output).node
         return output.node
+
+    def entry(self, task: int) -> tuple[GradientEdge, int] | None:
+        """The vector that the task's pass starts from, and its place in it."""
+        return self._entries.get(task)
 
     def one_vector(self, tasks: Collection[int]) -> LossVector | None:
         """The vector of which these tasks are distinct entries, if it has at least two."""

@@ -13,7 +13,7 @@ from ..._torch_private import output_shape, saved
 
 _RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _REDUCTIONS = {"Mean", "Sum", "Nansum", "Logsumexp", "Amax", "Amin"}
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Abs", "Add", "Alias", "Clamp", "ClampMax", "ClampMin", "Clone", "Div", "Exp", "Expm1"),
     *("Log", "Log1P", "LogSigmoid", "MaskedFill", "Maximum", "Minimum", "Mul", "Neg", "Pow"),
     *("Reciprocal", "Relu", "Rsub", "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh", "ToCopy"),
@@ -73,7 +73,7 @@ def find_layer(vector: GradientEdge) -> Separation | None:
 def _stride_below(node: Node, output: Shape, below: Shape, tasks: int, stride: int) -> int | None:
     """The stride of an input of `node`, whose shape is `below`."""
     name = operation(node)
-    if name in _RESHAPES or (name in _ELEMENTWISE and below == output):
+    if name in _RESHAPES or (name in ELEMENTWISE and below == output):
         return stride
     if name == "NllLoss" and below[:-1] == output:
         return stride * below[-1]

@@ -47,9 +47,8 @@ def _passes(
     last = max(seeds, default=None)
     for task in graph.losses:
         if task in seeds:
-            finished = () if retain_graph else graph.topology.nodes_by_task[task]
             seed, retain = {task: seeds[task]}, retain_graph or task != last
-            yield task, graph.run_pass(seed, shared + own[task], retain, last_use_of=finished)
+            yield task, graph.run_pass(seed, shared + own[task], retain)
         if not retain_graph and task != last:
             graph.free([task])
 
