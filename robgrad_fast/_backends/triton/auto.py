@@ -96,8 +96,7 @@ def _solve_auto(gram, tasks, weights, new_averages, new_length, averages, length
     losses_at, losses_form, priority_at, priority_form, scale_at, scale_form = operands
     index = tl.arange(0, gram.shape[0])
     valid = index < tasks
-    # `tl.maximum` would round a bare constant to float32. And the interpreter needs a constant
-    # on the right of a product.
+    # `tl.maximum` would round a bare constant to float32.
     one, count = tl.full((), 1, tl.float64), tasks.to(tl.float64)
     losses = tl.abs(read(losses_at, losses_form, index, valid, one))
     priority = tl.where(valid, read(priority_at, priority_form, index, valid, one), 0)

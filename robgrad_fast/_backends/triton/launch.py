@@ -12,8 +12,9 @@ import triton.language as tl
 # Triton reads this switch when a kernel is declared, so it holds from the import on.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
-    from .interpreter import keep_comparisons_boolean
+    from .interpreter import allow_constants_on_the_left, keep_comparisons_boolean
 
+    allow_constants_on_the_left()
     keep_comparisons_boolean()
 
 
