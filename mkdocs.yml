@@ -12,6 +12,7 @@ nav:
   - Kernels: kernels.md
   - GPUs: gpu.md
   - Performance: performance.md
+  - Scoreboard: scoreboard.md
   - Results: results.md
   - API reference: api.md
   - Development: development.md
