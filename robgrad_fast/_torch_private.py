@@ -72,7 +72,7 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
 
 def version_restorer(tensor: Tensor) -> Callable[[], object]:
     """A function that makes autograd forget any in-place change to `tensor` from now on."""
-    guard = torch.autograd._unsafe_preserve_version_counter(tensor)
+    guard = torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
     return lambda: guard.__exit__(None, None, None)
 
 

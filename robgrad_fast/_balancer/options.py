@@ -1,7 +1,7 @@
 """The arguments of `Balancer` that steps read."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.autograd import Function
 
@@ -41,7 +41,7 @@ def check_options(
 def _trusted(functions: object) -> Trusted:
     if isinstance(functions, bool):
         return functions
-    listed = list(functions) if isinstance(functions, Iterable) else [None]
+    listed: list[Any] = list(functions) if isinstance(functions, Iterable) else [None]
     if not all(isinstance(entry, type) and issubclass(entry, Function) for entry in listed):
         raise TypeError(
             "trusted_functions must be a bool or a list of torch.autograd.Function classes, "

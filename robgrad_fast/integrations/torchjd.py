@@ -140,7 +140,7 @@ class _ByWeights(MethodAggregator, GramianWeightedAggregator):
         GramianWeightedAggregator.__init__(self, from_gram := _FromGram(rule))
         self.weighting, self._rule = _FromJacobian(from_gram), rule
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Release 0.1 stored the method's state with the aggregator alone.
         if (own := state.get(f"{prefix}_extra_state")) is not None:
             state.setdefault(f"{prefix}gramian_weighting._extra_state", own)

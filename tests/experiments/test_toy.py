@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pandas as pd
 import pytest
 import torch
@@ -60,9 +63,13 @@ def test_a_run_arrives_when_it_stays():
     assert score(balanced, stalled).tolist() == [0, 0, -1]
 
 
-def test_the_quick_run_covers_every_method(command):
+def test_the_quick_run_covers_every_method_of_the_first_release(command):
+    """Later ones are compared on the scoreboard."""
     rows = command("toy", "--quick")
-    exported = {name: getattr(rf, name) for name in rf.__all__}
+    signatures = json.loads(
+        (Path(__file__).parents[1] / "released/0.1.0/signatures.json").read_text()
+    )
+    exported = {name: getattr(rf, name) for name in rf.__all__ if f".{name}" in signatures}
     methods = {
         name for name, x in exported.items() if isinstance(x, type) and issubclass(x, rf.Method)
     }

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +79,7 @@ class RunningStatistics:
         self._seen[module] = this_pass, copies
 
 
-def _is_statistic(buffer: Tensor | None) -> bool:
+def _is_statistic(buffer: Tensor | None) -> TypeGuard[Tensor]:
     if buffer is None or buffer.layout != torch.strided or 0 in buffer.stride():
         return False
     return buffer.ndim == 0 or (buffer.is_floating_point() and buffer.numel() <= _LARGEST_STATISTIC)

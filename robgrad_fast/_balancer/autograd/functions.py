@@ -173,7 +173,7 @@ def _uses_distributed(function: object, depth: int) -> bool:
 
 
 def _is_filled(cell: Any) -> bool:
-    return cell != type(cell)()
+    return bool(cell != type(cell)())
 
 
 def _is_from_distributed(value: object) -> bool:

@@ -45,7 +45,7 @@ def protecting_saved_tensors(node: Any) -> Iterator[None]:
             _note_overwriting(function)
             stack.enter_context(private.donation_check_off(function))
         if _overwrites.get(function, True):
-            backup, own_class = _Backup(node), type(node)
+            backup, own_class = _Backup(node), node.__class__
             node.__class__, node._backup = _copying_on_unpack(own_class), backup
             stack.callback(setattr, node, "__class__", own_class)
             stack.callback(delattr, node, "_backup")
@@ -118,7 +118,7 @@ class _Backup:
         return grad_inputs
 
 
-def _values_in(value: object, seen: set[int]) -> Iterator[object]:
+def _values_in(value: object, seen: set[int]) -> Iterator[Any]:
     """It opens containers and plain records, but not objects such as modules."""
     if id(value) in seen:
         return

@@ -76,7 +76,7 @@ class _ShardedGraph(Graph):
         params: list[Tensor],
         model_params: list[Tensor],
         trusted: Trusted,
-        grouped_units: list[FSDPModule],
+        grouped_units: Sequence[FSDPModule],
     ) -> None:
         super().__init__(losses, params, model_params, trusted)
         self._grouped_units = grouped_units
