@@ -15,7 +15,7 @@ from torch import Tensor
 import robgrad_fast as rf
 from robgrad_fast._timing import best_times
 
-from . import step_cases
+from . import step_cases, step_groups
 from .memory import peak_bytes
 from .step_models import TRUNKS, Network, random_batch
 from .table import print_table
@@ -186,8 +186,8 @@ def plot(seconds: Mapping[str, Results], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("--models", choices=TRUNKS, nargs="+", default=MODELS)
-    parser.add_argument("--tasks", type=int, nargs="+", default=TASKS)
+    parser.add_argument("--models", choices=[*TRUNKS, "Llama", "LoRA"], nargs="+")
+    parser.add_argument("--tasks", type=int, nargs="+")
     parser.add_argument("--heads", choices=("wide", "separate"), default="wide")
     parser.add_argument("--batch", type=int, help="default: each model's own")
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -197,15 +197,26 @@ def main() -> None:
     parser.add_argument("--no-plot", dest="plot", action="store_const", const=None)
     parser.add_argument("--json", type=Path, help="gathers the times of several runs for one plot")
     parser.add_argument("--cases", action="store_true", help="time the special cases instead")
+    parser.add_argument("--groups", action="store_true", help="time groups of examples instead")
     options = parser.parse_args()
+    known = list(step_groups.CASES if options.groups else TRUNKS)
+    options.models = options.models or (known if options.groups else MODELS)
+    options.tasks = options.tasks or (step_groups.GROUPS if options.groups else TASKS)
+    if not set(options.models) <= set(known):
+        parser.error(f"--models must be among {known}")
+    if options.groups and any(tasks < 2 or step_groups.BATCH % tasks for tasks in options.tasks):
+        parser.error(f"with --groups, --tasks must be 2 or more and divide {step_groups.BATCH}")
     if min(*options.tasks, options.rounds, options.threads, options.batch or 1) < 1:
         parser.error("--tasks, --batch, --threads and --rounds must be positive")
-    if options.cases and options.device.type != "cpu":
-        parser.error("--cases runs on the CPU only")
+    if (options.cases or options.groups) and options.device.type != "cpu":
+        parser.error("--cases and --groups run on the CPU only")
     torch.set_num_threads(options.threads)
     print(f"torch {torch.__version__}, {options.device}, {options.threads} threads")
     if options.cases:
         step_cases.report(options.rounds)
+        return
+    if options.groups:
+        step_groups.report(options.models, options.tasks, options.rounds)
         return
     sizes = {"wide": options.heads == "wide", "batch": options.batch, "rounds": options.rounds}
     seconds = compare(options.device, options.models, options.tasks, **sizes)

@@ -26,11 +26,11 @@ def best_times(
     """
 
     def seconds_per_call(function: Callable[[], object], calls: int) -> float:
-        _wait_for(device)
+        wait_for(device)
         start = time.perf_counter()
         for _ in range(calls):
             function()
-        _wait_for(device)
+        wait_for(device)
         return (time.perf_counter() - start) / calls
 
     for function in candidates.values():
@@ -43,6 +43,6 @@ def best_times(
     return best
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(*([] if device.type == "mps" else [device]))

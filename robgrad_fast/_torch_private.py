@@ -23,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: Whether nodes show their outputs, and a pass can start from one. Not in PyTorch 2.4.
 STARTS_FROM_EDGES = hasattr(Node, "_input_metadata")
+#: Whether a saved tensor shows what a hook has packed it into. Not before PyTorch 2.7.
+SHOWS_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 # The CPU builds of PyTorch 2.4 lack it.
 _storage_use_count = getattr(torch._C, "_storage_Use_Count", None)
 
@@ -39,7 +41,7 @@ def tensors_in(container: object) -> list[Tensor]:
 
 def autograd_grad(
     outputs: Sequence[Any],
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Any],
     grad_outputs: Sequence[Tensor],
     retain_graph: bool,
     create_graph: bool,
@@ -74,6 +76,11 @@ def version_restorer(tensor: Tensor) -> Callable[[], object]:
     """A function that makes autograd forget any in-place change to `tensor` from now on."""
     guard = torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
     return lambda: guard.__exit__(None, None, None)
+
+
+def gradient_dtype(leaf: Tensor) -> torch.dtype:
+    """Older releases have no `grad_dtype`."""
+    return getattr(leaf, "grad_dtype", None) or leaf.dtype
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
@@ -131,7 +138,7 @@ def has_output_hooks(edge: GradientEdge) -> bool:
     dtype, device = output_type(edge.node, edge.output_nr)
     zeros = torch.zeros((), dtype=dtype, device=device).expand(output_shape(edge))
     try:
-        (result,) = autograd_grad([edge], [edge], [zeros], True, False)  # type: ignore[list-item]
+        (result,) = autograd_grad([edge], [edge], [zeros], True, False)
     except RuntimeError:  # a hook wrote to it
         return True
     return result is not zeros or zeros._version > 0
@@ -141,6 +148,10 @@ def output_shape(edge: GradientEdge) -> tuple[int, ...]:
     """The shape of the forward pass's tensor at `edge`. (0,) for a nested tensor."""
     output = edge.node._input_metadata[edge.output_nr]
     return (0,) if output.is_nested_tensor else tuple(output.shape)
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
 
 
 def output_type(node: Node, output_nr: int = 0) -> tuple[torch.dtype, torch.device]:
@@ -162,6 +173,27 @@ def saved_tensor_slots(node: Node) -> Iterator[Any]:
         except RuntimeError:  # already freed
             continue
         yield from slots if isinstance(slots, tuple) else (slots,)
+
+
+@contextlib.contextmanager
+def repeatable_unpacking(node: Node) -> Iterator[None]:
+    """Lets a hook read what a node under a checkpoint has saved. The checkpoint would forget each
+    recomputed tensor once it is read, and the node has yet to run."""
+    packed = (slot.data for slot in saved_tensor_slots(node) if slot.unpack_hook is not None)
+    holders = [holder for holder in packed if hasattr(holder, "handles")]
+    for holder in holders:
+        holder.handles = _KeepingHandles(holder.handles)
+    try:
+        yield
+    finally:
+        for holder in holders:
+            holder.handles = dict(holder.handles)
+
+
+class _KeepingHandles(dict[object, object]):
+    def __setitem__(self, backward_pass: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(backward_pass, handle)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import robgrad_fast as rf
 from robgrad_fast import _torch_private as private
-from tests.versions import needs_edges, needs_fsdp2, needs_use_counts
+from tests.versions import needs_edges, needs_fsdp2, needs_saved_data, needs_use_counts
 
 
 class Double(torch.autograd.Function):
@@ -194,6 +195,30 @@ def test_output_shape():
 @needs_edges
 def test_output_type():
     assert private.output_type(leaf(2).double().grad_fn) == (torch.float64, torch.device("cpu"))
+
+
+@needs_edges
+def test_output_count():
+    assert private.output_count(leaf(3).unbind()[0].grad_fn) == 3
+
+
+def test_gradient_dtype():
+    assert private.gradient_dtype(leaf(2)) == torch.float32
+
+
+@needs_saved_data
+def test_repeatable_unpacking():
+    assert private.SHOWS_SAVED_DATA
+    node, seen = (y := checkpoint(torch.sin, x := leaf(2), use_reentrant=False)).grad_fn, []
+
+    def read(_):
+        with private.repeatable_unpacking(node):
+            seen.append(private.saved(node, "self").tolist())
+
+    node.register_prehook(read)
+    y.sum().backward()
+    assert seen == [[1, 1]]
+    assert torch.equal(x.grad, x.cos())
 
 
 def test_saved():

@@ -20,3 +20,4 @@ needs_use_counts = needs(has("torch._C", "_storage_Use_Count"), "count of a stor
 needs_selective_checkpoints = needs(
     has("torch.utils.checkpoint", "create_selective_checkpoint_contexts"), "selective checkpoints"
 )
+needs_saved_data = needs(hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), "packed data")

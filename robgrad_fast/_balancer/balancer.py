@@ -42,7 +42,7 @@ class Balancer:
         params: The parameters whose gradients are compared: all of them, or the shared trunk's.
         method: `RobGrad()` by default.
         model: The whole model. It is needed across ranks, and with reentrant checkpointing.
-        tasks: The names of the tasks, in order. Without it the first call fixes them.
+        tasks: The tasks' names in order, or their number. Without it the first call fixes them.
         heads: What the leaves outside `params` get: the "weighted" gradient, or the "unweighted"
             sum. "auto" is weighted unless the method's weights can be negative.
         scaler: A `GradScaler`. Pass unscaled losses; `.grad` comes out scaled.
@@ -58,6 +58,8 @@ class Balancer:
             `scaler`, raise only for a loss.
         trusted_functions: Custom autograd functions whose backward is linear and changes nothing,
             or `True` for all. Any other costs one more pass, and copies of its saved tensors.
+        check_groups_every: With `groups`, how often one more pass checks that the examples have
+            not begun to mix. 1 checks every pair of examples at every step, in about 8 passes.
         backend: As for the kernels.
 
     Raises:
@@ -78,7 +80,7 @@ class Balancer:
         method: Method | None = None,
         *,
         model: nn.Module | None = None,
-        tasks: Sequence[str] | None = None,
+        tasks: Sequence[str] | int | None = None,
         heads: Literal["auto", "weighted", "unweighted"] = "auto",
         scaler: GradScaler | None = None,
         distributed: bool = True,
@@ -88,11 +90,18 @@ class Balancer:
         batched: bool = False,
         error_if_nonfinite: bool = False,
         trusted_functions: bool | Iterable[type[torch.autograd.Function]] = False,
+        check_groups_every: int = 32,
         backend: str = "auto",
     ) -> None:
         self._method = check_method(method)
         self._options = check_options(
-            self._method, heads, batched, error_if_nonfinite, backend, trusted_functions
+            self._method,
+            heads,
+            batched,
+            error_if_nonfinite,
+            backend,
+            trusted_functions,
+            check_groups_every,
         )
         self._kinds = StepKinds(self._method, self._options, every, matrix_free)
         self._reader = Reader(tasks, scaler, self._options, self._kinds)
@@ -129,7 +138,14 @@ class Balancer:
         return self._record.error_bound if self._record else None
 
     @without_compile
-    def accumulate(self, losses: Losses, *, counts: Counts | None = None) -> None:
+    def accumulate(
+        self,
+        losses: Losses,
+        *,
+        counts: Counts | None = None,
+        groups: Tensor | None = None,
+        extra: Tensor | float | None = None,
+    ) -> None:
         """Takes the gradients of a micro-batch, and frees its graph. `.grad` is untouched until
         the next `backward`, which solves once for all the micro-batches.
 
@@ -138,7 +154,8 @@ class Balancer:
         """
         placement = self._reader.locate(self._parameters)
         with contextlib.ExitStack() as stack:
-            self._accumulate(self._read(Call(losses, counts, last=False), placement, stack))
+            call = Call(losses, counts, groups=groups, extra=extra, last=False)
+            self._accumulate(self._read(call, placement, stack))
 
     @without_compile
     def backward(
@@ -146,6 +163,8 @@ class Balancer:
         losses: Losses,
         *,
         counts: Counts | None = None,
+        groups: Tensor | None = None,
+        extra: Tensor | float | None = None,
         features: Features | None = None,
         retain_graph: bool = False,
         retain: Features = (),
@@ -159,6 +178,10 @@ class Balancer:
                 key marks a task that is absent from this batch.
             counts: The number of labelled examples behind each loss. Each task is then the
                 count-weighted mean over all micro-batches and ranks, and 0 marks it absent.
+            groups: Each example's task, as an index. `losses` and `counts` then have one entry per
+                example, a task's loss is the mean of its examples', and J comes from one pass.
+            extra: A scalar that gets its plain gradient, and has no say in the weights. It is
+                summed over micro-batches, and averaged over ranks.
             features: The shared representation: one tensor or several. The gradients are then
                 compared there and not at `params`, and the trunk is traversed once.
             retain_graph: As for `Tensor.backward`.
@@ -178,9 +201,8 @@ class Balancer:
         """
         placement = self._reader.locate(self._parameters)
         with contextlib.ExitStack() as stack:
-            batch = self._read(
-                Call(losses, counts, features, retain_graph, retain), placement, stack
-            )
+            call = Call(losses, counts, features, retain_graph, retain, groups, extra)
+            batch = self._read(call, placement, stack)
             while not batch.last:  # another rank has more micro-batches
                 self._accumulate(batch)
                 batch = self._reader.read(Call({}), placement, self._accumulator)
@@ -201,6 +223,23 @@ class Balancer:
     def discard(self) -> None:
         """Drops the micro-batches of an unfinished step. Call it on every rank."""
         self._accumulator = None
+
+    def hold(self) -> contextlib.AbstractContextManager[None]:
+        """For an optimiser that calls a closure many times in one step, as L-BFGS does.
+
+        The first `backward` in the block solves. Each later one takes one pass with those weights,
+        and leaves the state alone. The closure should return `weights @ losses`.
+
+        Raises:
+            ValueError: If the method has no weights or, in `backward`, if heads are unweighted.
+        """
+        return self._kinds.closure.block()
+
+    def stats(self) -> dict[str, float]:
+        """The last step, ready for a logger: `weight/<task>` and `loss/<task>`, and where G was
+        formed `grad_norm/<task>`, `cosine/min` and `cosine/mean`. An absent task has only its
+        weight. This call waits for a GPU."""
+        return self._record.stats() if self._record else {}
 
     def _read(self, call: Call, placement: Placement, stack: contextlib.ExitStack) -> MicroBatch:
         """Checks the input, and prepares for its backward passes until `stack` closes."""

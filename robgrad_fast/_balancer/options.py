@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.autograd import Function
 
 from .. import _backends
+from .._methods.base.hyperparameters import check_integer
 from .._methods.base.method import Method
 from .autograd.functions import Trusted
 
@@ -18,6 +19,7 @@ class Options(NamedTuple):
     error_if_nonfinite: bool
     backend: str
     trusted_functions: Trusted = False
+    check_groups_every: int = 32
 
 
 def check_options(
@@ -27,6 +29,7 @@ def check_options(
     error_if_nonfinite: bool,
     backend: str,
     trusted_functions: bool | Iterable[type],
+    check_groups_every: int,
 ) -> Options:
     if heads not in _HEADS:
         raise ValueError(f"heads must be one of {_HEADS}, got {heads!r}")
@@ -35,7 +38,11 @@ def check_options(
     if not isinstance(batched, bool):
         raise TypeError(f"batched must be a bool, got {batched!r}")
     weigh_heads = heads == "weighted" or (heads == "auto" and not method.signed_weights)
-    return Options(weigh_heads, batched, error_if_nonfinite, backend, _trusted(trusted_functions))
+    trusted, interval = (
+        _trusted(trusted_functions),
+        check_integer("check_groups_every", check_groups_every),
+    )
+    return Options(weigh_heads, batched, error_if_nonfinite, backend, trusted, interval)
 
 
 def _trusted(functions: object) -> Trusted:

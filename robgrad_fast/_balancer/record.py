@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._types import TaskNames
@@ -19,3 +20,20 @@ class StepRecord(NamedTuple):
     gram: Tensor | None = None
     error_bound: Tensor | None = None
     fallback: str | None = None  # why the step was not of the kind that the user asked for
+
+    def stats(self) -> dict[str, float]:
+        weights, losses = self.weights.tolist(), self.losses.tolist()
+        present = [task for task, is_present in enumerate(self.present) if is_present]
+        stats = {f"weight/{name}": weight for name, weight in zip(self.tasks, weights, strict=True)}
+        stats |= {f"loss/{self.tasks[task]}": losses[task] for task in present}
+        if self.gram is None:
+            return stats
+        gram = self.gram.cpu()[present][:, present]
+        norms = gram.diagonal().sqrt()
+        stats |= {
+            f"grad_norm/{self.tasks[t]}": x for t, x in zip(present, norms.tolist(), strict=True)
+        }
+        pairs = torch.outer(norms != 0, norms != 0).triu(1)
+        if len(cosines := (gram / norms / norms[:, None])[pairs].clamp(-1, 1)):
+            stats |= {"cosine/min": float(cosines.min()), "cosine/mean": float(cosines.mean())}
+        return stats

@@ -27,7 +27,7 @@ class GradDrop(RandomMethod):
         [1.0, 1.0]
     """
 
-    _has_weights = False
+    _has_weights, _needs_jacobian = False, True
 
     def _weigh(self, gram: Array, state: Arrays, present: Index) -> Array:
         return np.ones(len(gram))

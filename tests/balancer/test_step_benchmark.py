@@ -5,10 +5,11 @@ import sys
 import pytest
 import torch
 
-from benchmarks import step, step_cases
+from benchmarks import step, step_cases, step_groups
 from benchmarks.memory import peak_bytes
 from benchmarks.step_models import TRUNKS, Network, random_batch
 from tests.balancer.many import needs_products
+from tests.versions import needs_saved_data
 
 pytestmark = needs_products
 CPU = torch.device("cpu")
@@ -56,6 +57,16 @@ def test_the_command_times_the_special_cases(monkeypatch, capsys, set_threads):
     step.main()
     output = capsys.readouterr().out
     assert all(case in output for case in ("last of 10", "sparse", "800 tasks", "every=10"))
+
+
+@needs_saved_data
+def test_the_command_times_groups(monkeypatch, capsys, set_threads):
+    arguments = "step --groups --models MLP --tasks 2 --rounds 1 --threads 1"
+    monkeypatch.setattr(sys, "argv", arguments.split())
+    monkeypatch.setattr(step_groups, "STEPS_PER_CHECK", 1)
+    step.main()
+    output = capsys.readouterr().out
+    assert all(column in output for column in ("shuffled", "autogram", "first step", "memory"))
 
 
 @pytest.mark.parametrize("heads", ["wide", "separate"])

@@ -47,7 +47,10 @@ def test_a_product_is_that_of_the_jacobian(name, compared, monkeypatch):
     outputs = model(inputs) if compared != "all" else checkpoint(model, inputs, use_reentrant=False)
     losses = list((outputs.flatten() @ torch.randn(outputs.numel(), 6).double()).sin())
     J, buffers = jacobian(losses, params), [buffer.clone() for buffer in model.buffers()]
-    graph, seeds = Graph(losses, params, None, False), torch.rand(6, dtype=torch.float64)
+    graph, seeds = (
+        Graph(dict(enumerate(losses)), params, None, False),
+        torch.rand(6, dtype=torch.float64),
+    )
     products = Products(graph, Traits(graph, inputs.device), range(6), seeds, params)
     expected = J @ (J.T @ seeds)
     assert_close(products.jvp(products.row, seeds.sum()), expected, 1e-12 * expected.norm())

@@ -117,7 +117,7 @@ def set_up(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_which_graphs_are_separable(name):
     model, _, inputs = set_up(name)
-    graph = Graph(list(model(inputs)), list(model.parameters()), None, False)
+    graph = Graph(dict(enumerate(model(inputs))), list(model.parameters()), None, False)
     assert (LinearHead.find(graph, range(P)) is not None) == (name in SEPARABLE)
 
 

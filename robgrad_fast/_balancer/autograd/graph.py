@@ -1,11 +1,11 @@
 """The autograd graph behind one micro-batch's losses, and backward passes through it."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch_private as private
@@ -18,6 +18,9 @@ from .saved_tensors import free_saved_tensors
 from .task_mask import TaskMask
 from .topology import Topology
 
+#: In place of a task, for the term that has a fixed weight of 1.
+EXTRA = -1
+
 
 class Graph:
     """Finds the leaves that the losses reach, and runs passes that leave no trace in `.grad`.
@@ -26,7 +29,7 @@ class Graph:
     parameters that the graph does not show. Such *hidden* gradients are collected from `.grad`.
 
     Attributes:
-        losses: Those that require grad, by task.
+        losses: Those that require grad, by task. An `extra` term comes first, as `EXTRA`.
         params: The compared parameters that the losses may reach.
         heads: All other leaves that they may reach, whether above or below `params`.
     """
@@ -35,16 +38,14 @@ class Graph:
 
     def __init__(
         self,
-        losses: Sequence[Tensor | None],
+        losses: Mapping[int, Tensor | None],
         params: Sequence[Tensor],
         model_params: Sequence[Tensor] | None,
         trusted: Trusted,
         wrappers: Sequence[DistributedDataParallel] = (),
     ) -> None:
         self.losses = {
-            task: loss
-            for task, loss in enumerate(losses)
-            if loss is not None and loss.requires_grad
+            task: loss for task, loss in losses.items() if loss is not None and loss.requires_grad
         }
         self.roots = Roots(self.losses)
         self.topology = Topology({task: self.roots.node(task) for task in self.losses})
@@ -120,7 +121,9 @@ class Graph:
             self._mask = TaskMask.find(vector)
 
     def masked_to(self, tasks: Collection[int]) -> contextlib.AbstractContextManager[object]:
-        return self._mask.keeping(tasks) if self._mask else contextlib.nullcontext()
+        if self._mask is None or list(tasks) == [EXTRA]:
+            return contextlib.nullcontext()
+        return self._mask.keeping([task for task in tasks if task != EXTRA])
 
     def gradients(
         self, seeds: Seeds, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
@@ -170,17 +173,27 @@ class Graph:
 
     def gradients_at(self, start: Start, tensors: Sequence[Tensor]) -> Row:
         """One pass that ends at `tensors`, which need not be leaves. It keeps the graph."""
+        found = self.gradients_at_edges(start, tensors, retain_graph=True)
+        row = {key: entry for key, entry in zip(tensors, found, strict=True) if entry is not None}
+        if self.opaque:
+            make_exclusive(row)
+        return row
+
+    def gradients_at_edges(
+        self, start: Start, ends: Sequence[Tensor | GradientEdge], retain_graph: bool
+    ) -> Sequence[Tensor | None]:
+        """Any hidden gradients on the way are noted, and dropped."""
         if not self.opaque:
-            return _grad(start, tensors, retain_graph=True)
+            return _gradients(start, ends, retain_graph)
         known = self.params + self.heads
         with (
             grads_set_aside(known),
             self._refusing_all_but(known, retain_graph=True),
-            self.functions.guarding(retain_graph=True),
+            self.functions.guarding(retain_graph),
         ):
-            row = _grad(start, tensors, retain_graph=True)
-        make_exclusive(row)
-        return row
+            found = _gradients(start, ends, retain_graph)
+            self.found_hidden_gradients |= any(leaf.grad is not None for leaf in known)
+        return found
 
     def free(self, tasks: Iterable[int]) -> None:
         """Frees the saved tensors of the nodes that no task after each of these needs."""
@@ -215,14 +228,23 @@ def unreached_params() -> ValueError:
 def _grad(
     start: Start, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
 ) -> Row:
+    found = _gradients(start, leaves, retain_graph, create_graph)
+    return {leaf: entry for leaf, entry in zip(leaves, found, strict=True) if entry is not None}
+
+
+def _gradients(
+    start: Start,
+    ends: Sequence[Tensor | GradientEdge],
+    retain_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
     try:
-        found = private.autograd_grad(
-            start.outputs, leaves, start.grad_outputs, retain_graph, create_graph
+        return private.autograd_grad(
+            start.outputs, ends, start.grad_outputs, retain_graph, create_graph
         )
     except RuntimeError as error:
         _explain(error)
         raise
-    return {leaf: entry for leaf, entry in zip(leaves, found, strict=True) if entry is not None}
 
 
 def _backward(start: Start, retain_graph: bool) -> None:

@@ -20,6 +20,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from ... import _torch_private as private
 from ..._warnings import warn
@@ -55,6 +56,18 @@ def protecting_saved_tensors(node: Any) -> Iterator[None]:
         yield
 
 
+def call_protected(node: Any, grad_outputs: Gradients) -> Gradients:
+    """Runs a custom function's backward outside any pass, and leaves the node as it was. There is
+    a result for each of `node.next_functions`."""
+    filled = [_zeros(node, nr) if x is None else x for nr, x in enumerate(grad_outputs)]
+    with protecting_saved_tensors(node):
+        node._backup.begin(filled)
+        results = node.apply(*filled)
+        results = node._backup.restore(results if isinstance(results, tuple) else (results,), ())
+    needed = iter(x for x, needs in zip(results, node.needs_input_grad, strict=False) if needs)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
 @functools.lru_cache(maxsize=256)
 def _copying_on_unpack(node_class: Any) -> type:
     """A subclass that one node takes for one pass. Under a checkpoint or a hook, only unpacking
@@ -66,6 +79,12 @@ def _copying_on_unpack(node_class: Any) -> type:
         return tensors
 
     return type(node_class.__name__, (node_class,), {"saved_tensors": property(saved_tensors)})
+
+
+def _zeros(node: Any, output_nr: int) -> Tensor:
+    shape = private.output_shape(GradientEdge(node, output_nr))
+    dtype, device = private.output_type(node, output_nr)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _note_overwriting(compiled_function: type) -> None:

@@ -47,20 +47,30 @@ class Roots:
         self._entries: dict[int, tuple[GradientEdge, int]] = {}  # a loss's vector and its index
         self._stacked: dict[Node, Any] = {}  # the inputs of each `torch.stack`
         self._hooked: dict[Node, bool] = {}
+        vectors: dict[Node, GradientEdge | None] = {}  # one `unbind` may serve a thousand losses
         for task, loss in losses.items():
-            if type(loss.grad_fn).__name__ in _INDEXING and STARTS_FROM_EDGES:
-                self._look_behind_indexing(task, loss)
+            node: Any = loss.grad_fn
+            if type(node).__name__ in _INDEXING and not (loss.ndim or is_watched(loss)):
+                if node not in vectors:
+                    vectors[node] = self._indexed_vector(node)
+                if vector := vectors[node]:
+                    self._look_behind_indexing(task, loss, node, vector)
 
-    def _look_behind_indexing(self, task: int, loss: Tensor) -> None:
-        node: Any = loss.grad_fn
-        if loss.ndim or is_watched(loss) or not is_builtin(node) or self._has_hooks(node):
-            return
-        vector, index = GradientEdge(*node.next_functions[0]), loss.output_nr
+    def _indexed_vector(self, node: Any) -> GradientEdge | None:
+        if not (STARTS_FROM_EDGES and is_builtin(node)) or self._has_hooks(node):
+            return None
+        vector = GradientEdge(*node.next_functions[0])
+        if operation(vector.node) == "Stack" and vector.node not in self._stacked:
+            self._stacked[vector.node] = vector.node.next_functions
+        return vector
+
+    def _look_behind_indexing(
+        self, task: int, loss: Tensor, node: Node, vector: GradientEdge
+    ) -> None:
+        index = loss.output_nr
         if type(node).__name__ == "SelectBackward0":
             index = signed(saved(node, "index")) % output_shape(vector)[0]
-        if operation(vector.node) == "Stack":
-            if vector.node not in self._stacked:
-                self._stacked[vector.node] = vector.node.next_functions
+        if vector.node in self._stacked:
             edge = self._stacked[vector.node][index]
             if not (edge[0] is None or is_watched(base_of(loss)) or self._has_hooks(vector.node)):
                 self._outputs[task] = GradientEdge(*edge)

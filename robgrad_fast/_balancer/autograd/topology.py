@@ -23,7 +23,8 @@ class Topology:
         #: For each task, the nodes that no later task needs. Leaves' nodes are left out.
         self.nodes_by_task: dict[int, list[Node]] = {}
         self._last_task: dict[Node, int] = {}
-        self._edges: dict[Node, Any] = {}
+        #: The `next_functions` of each node but the leaves'.
+        self.edges: dict[Node, Any] = {}
         self._junctions: list[Node] = []  # where one task's graph joins another's
         for task in reversed(list(roots)):
             self.nodes_by_task[task] = self._walk(task, roots[task])
@@ -42,7 +43,7 @@ class Topology:
             last_task[node] = task
             if type(node) is not AccumulateGrad:
                 nodes.append(node)
-                edges = self._edges[node] = node.next_functions
+                edges = self.edges[node] = node.next_functions
                 pending += edges
                 if isinstance(node, BackwardCFunction):
                     self.functions.append(node)
@@ -54,7 +55,7 @@ class Topology:
 
     def nodes(self) -> list[Node]:
         """All but the leaves'."""
-        return list(self._edges)
+        return list(self.edges)
 
     def sole_tasks(self) -> dict[Tensor, int]:
         """Each leaf that one task alone reaches, and that task."""
@@ -62,7 +63,7 @@ class Topology:
         while pending:
             if (node := pending.pop()) not in shared:
                 shared.add(node)
-                for child, _ in self._edges.get(node, ()):
+                for child, _ in self.edges.get(node, ()):
                     pending.append(child)
         return {
             leaf: self._last_task[end] for leaf, end in self.leaves.items() if end not in shared
@@ -78,13 +79,13 @@ class Topology:
                 return True
             if node not in seen:
                 seen.add(node)
-                pending += self._edges.get(node, ())
+                pending += self.edges.get(node, ())
         return False
 
     def nodes_above(self, leaves: Iterable[Tensor]) -> set[Node]:
         """The nodes that a pass to `leaves` runs."""
         parents: dict[Node, list[Node]] = {}
-        for node, edges in self._edges.items():
+        for node, edges in self.edges.items():
             for child, _ in edges:
                 parents.setdefault(child, []).append(node)
         above: set[Node] = set()

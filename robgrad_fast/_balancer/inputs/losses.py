@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ Losses = Tensor | Sequence[Tensor | None] | Mapping[Any, Tensor | None]
 Counts = Tensor | Sequence[float | Tensor | None] | Mapping[Any, float | Tensor | None]
 
 
-def check_task_names(argument: str, names: Iterable[object]) -> TaskNames:
+def check_task_names(argument: str, names: Iterable[object] | int) -> TaskNames:
+    if isinstance(names, Integral) and not isinstance(names, bool):
+        return tuple(range(check_task_count(argument, int(names))))
     if isinstance(names, (str, set, frozenset)) or not isinstance(names, Iterable):
         raise TypeError(f"{argument} must be a sequence of names, got {type(names).__name__}")
     checked: list[str | int] = []
@@ -45,6 +47,15 @@ def order_losses(losses: Losses, tasks: TaskNames) -> list[Tensor | None]:
             check_floating(f"losses[{task!r}]", loss)
             raise ValueError(f"losses[{task!r}] must be a scalar, got shape {tuple(loss.shape)}")
     return ordered
+
+
+def check_extra(extra: Tensor | float | None) -> Tensor | None:
+    """A number, as the sum of no terms is, has no gradient."""
+    if extra is None or isinstance(extra, (int, float)):
+        return None
+    if check_floating("extra", extra).numel() != 1:
+        raise ValueError(f"extra must be a scalar, got shape {tuple(extra.shape)}")
+    return extra
 
 
 def order_counts(counts: Counts, losses: Sequence[Tensor | None], tasks: TaskNames) -> list[float]:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..._transfer import upload
 from ..._types import TaskNames
-from ..autograd.graph import Graph
+from ..autograd.graph import EXTRA, Graph
 from ..autograd.roots import Seeds
 from ..parallel.placement import Placement
 from ..scaling import LossScale
+from .groups import Groups
 
 
 class RunningTotals(NamedTuple):
@@ -44,6 +45,7 @@ class MicroBatch(NamedTuple):
     tasks: TaskNames
     placement: Placement
     graph: Graph
+    groups: Groups | None
     loss_scale: LossScale
     retain_graph: bool
     features: list[Tensor] | None  # empty on a rank that has no losses
@@ -59,6 +61,7 @@ class MicroBatch(NamedTuple):
     last: bool  # on every rank
     has_earlier_grads: bool  # on any rank
     has_untrusted_functions: bool  # on any rank
+    has_extra: bool  # on any rank
     #: Whether every gradient must come from one pass of the weighted sum, after any others.
     ends_with_weighted_pass: bool
     in_lockstep: bool  # whether all ranks must make the same backward passes
@@ -75,6 +78,9 @@ class MicroBatch(NamedTuple):
     def seed_vector(self, weights: Tensor) -> Tensor:
         """The `grad_output` of each of the p losses, in a pass of their weighted sum."""
         return self.loss_scale.scale(multiply(weights, self.loss_multipliers()))
+
+    def extra_seed(self) -> Seeds:
+        return {EXTRA: self.loss_scale.scale(1.0)} if EXTRA in self.graph.losses else {}
 
     def weighted_seeds(self, weights: Tensor) -> Seeds:
         return self.graph.roots.seeds(self.shares, self.seed_vector(weights))

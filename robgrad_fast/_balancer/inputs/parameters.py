@@ -33,7 +33,7 @@ class Parameters:
             )
         if process_group is not None and not distributed:
             raise ValueError("process_group has no meaning with distributed=False")
-        self._params = _checked_params(params)
+        self._params = checked_params(params)
         self._distributed, self._group = distributed, process_group
         self._model: nn.Module | None = None
         self._first_seen: list[Tensor] = []
@@ -118,7 +118,7 @@ def _entries(params: Iterable[Any]) -> Iterator[Any]:
             yield entry
 
 
-def _checked_params(params: Iterable[Tensor]) -> list[Tensor]:
+def checked_params(params: Iterable[Tensor]) -> list[Tensor]:
     if isinstance(params, Tensor) or not isinstance(params, Iterable):
         raise TypeError(
             "params must be an iterable of tensors, such as model.parameters(), "

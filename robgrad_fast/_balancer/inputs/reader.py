@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from ..._arguments import CPU, float64_device
 from ..._types import TaskNames
 from ..._warnings import warn
-from ..autograd.graph import Graph, unreached_params
+from ..autograd.graph import EXTRA, Graph, unreached_params
 from ..options import Options
 from ..parallel.agreement import agree_on_tasks, refuse_to_agree
 from ..parallel.placement import Placement
 from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, report_refusal
 from ..scaling import LossScale
 from .features import Features, check_features, check_retained
-from .losses import Counts, Losses, check_task_names, order_counts, order_losses
+from .groups import Groups
+from .losses import Counts, Losses, check_extra, check_task_names, order_counts, order_losses
 from .micro_batch import MicroBatch, RunningTotals, multiply
 from .no_gradient import tasks_without_gradient
 from .parameters import Parameters
@@ -32,6 +33,8 @@ class Call(NamedTuple):
     features: Features | None = None
     retain_graph: bool = False
     retain: Features = ()
+    groups: Tensor | None = None
+    extra: Tensor | float | None = None
     last: bool = True  # False for `accumulate`
 
 
@@ -43,6 +46,7 @@ class LocalInput(NamedTuple):
     losses: list[Tensor | None]
     amounts: list[float]  # the counts, or else 1 for a task that is present
     graph: Graph
+    groups: Groups | None
     features: list[Tensor] | None
     retained: list[Tensor]
     last: bool
@@ -72,8 +76,14 @@ class Steps(Protocol):
 class Reader:
     """It knows the tasks, once they are given or a call has succeeded."""
 
+    ignores_input_leaves = False  # whether only parameters get gradients
+
     def __init__(
-        self, tasks: Sequence[str] | None, scaler: GradScaler | None, options: Options, steps: Steps
+        self,
+        tasks: Sequence[str] | int | None,
+        scaler: GradScaler | None,
+        options: Options,
+        steps: Steps,
     ) -> None:
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
@@ -99,6 +109,12 @@ class Reader:
 
     def read(self, call: Call, placement: Placement, earlier: Earlier | None) -> MicroBatch:
         tasks, ranks, before = self.tasks, placement.ranks, earlier.totals if earlier else None
+        if tasks is None and call.groups is not None:
+            refuse_to_agree(ranks)
+            raise ValueError(
+                "groups needs the tasks, since a batch may lack some: pass their names or their "
+                "number as Balancer(tasks=...)"
+            )
         if tasks is None or self._agreed_ranks != ranks.size:
             set_up = {**self._steps.set_up(), "heads": self._options.weigh_heads}
             tasks = agree_on_tasks(call.losses, tasks, set_up, placement)
@@ -120,7 +136,7 @@ class Reader:
         # In lockstep, a rank differentiates even a task of which it has no example.
         flags, in_lockstep = summary.flags, bool(summary.lockstep_cause(placement))
         amounts = summary.amounts if in_lockstep else local.amounts
-        shares = {task: 1.0 for task in local.graph.losses if amounts[task]}
+        shares = {task: 1.0 for task in local.graph.losses if task != EXTRA and amounts[task]}
         if totals.counts:
             shares = {t: ranks.size * local.amounts[t] / totals.counts[t] for t in shares}
         local.graph.isolate_tasks(shares, always=self._options.error_if_nonfinite)
@@ -128,6 +144,7 @@ class Reader:
             tasks=tasks,
             placement=placement,
             graph=local.graph,
+            groups=local.groups,
             loss_scale=LossScale.of(self.scaler, placement.device),
             retain_graph=call.retain_graph,
             features=(local.features or []) if flags.has_features else None,
@@ -139,6 +156,7 @@ class Reader:
             last=not flags.unfinished,
             has_earlier_grads=bool(flags.has_earlier_grads),
             has_untrusted_functions=bool(flags.has_untrusted_functions),
+            has_extra=bool(flags.has_extra),
             ends_with_weighted_pass=bool(flags.has_untrusted_functions or flags.retains)
             and not (flags.unfinished or before),
             in_lockstep=in_lockstep,
@@ -152,11 +170,7 @@ class Reader:
                 "an earlier call failed, and this step's micro-batches are no longer whole: call "
                 "balancer.discard(), and start the step again"
             )
-        losses = order_losses(call.losses, tasks)
-        if call.counts is None:
-            amounts = [0.0 if loss is None else 1.0 for loss in losses]
-        else:
-            amounts = order_counts(call.counts, losses, tasks)
+        losses, amounts, groups = _task_losses(call, tasks)
         features = (
             None if call.features is None else check_features(call.features, placement.device)
         )
@@ -164,12 +178,15 @@ class Reader:
         if call.last and isinstance(call.losses, Tensor):
             watched.append(call.losses)
         retained = check_retained(call.retain, watched)
-        graph = placement.graph(losses, self._options.trusted_functions)
-        if not graph.losses and any(amounts):
+        terms = {EXTRA: check_extra(call.extra), **dict(enumerate(losses))}
+        graph = placement.graph(terms, self._options.trusted_functions)
+        if self.ignores_input_leaves:
+            graph.heads = [leaf for leaf in graph.heads if isinstance(leaf, nn.Parameter)]
+        if graph.losses.keys() <= {EXTRA} and any(amounts):
             raise ValueError("losses has no entry that requires grad")
         count = earlier.micro_batches if earlier else 0
         local = LocalInput(
-            tasks, placement, losses, amounts, graph, features, retained, call.last, count
+            tasks, placement, losses, amounts, graph, groups, features, retained, call.last, count
         )
         is_whole_step = local.is_only_micro_batch and placement.ranks.size == 1
         if is_whole_step and graph.losses and not graph.params:
@@ -179,6 +196,8 @@ class Reader:
     def _warn_of_tasks_without_gradient(self, local: LocalInput) -> None:
         warned, compares = self._warned_tasks, self._steps.needs_gram()
         present = [task for task, n in enumerate(local.amounts) if n and task not in warned]
+        if local.groups is not None:  # they all have one graph
+            present = [] if warned else present[:1]
         for task, cause in tasks_without_gradient(present, local.graph, local.features, compares):
             warn(f"task {local.tasks[task]!r} {cause}")
             warned.add(task)
@@ -186,15 +205,19 @@ class Reader:
     def _summary(
         self, call: Call, local: LocalInput, placement: Placement, before: RunningTotals | None
     ) -> Summary:
-        has_losses = any(local.amounts)
+        has_losses, has_counts = (
+            any(local.amounts),
+            call.counts is not None or call.groups is not None,
+        )
         flags = Flags(
             unfinished=not call.last,
             needs_gram=self._steps.needs_gram(),
             has_features=call.features is not None,
             lacks_features=call.features is None and (has_losses or not call.last or bool(before)),
             has_earlier_grads=call.last and placement.has_earlier_grads(),
-            has_counts=call.counts is not None,
-            lacks_counts=call.counts is None and has_losses,
+            has_counts=has_counts,
+            lacks_counts=not has_counts and has_losses,
+            has_extra=EXTRA in local.graph.losses,
             communicates=local.graph.functions.communicates,
             has_untrusted_functions=bool(local.graph.functions.untrusted),
             retains=bool(local.retained),
@@ -208,6 +231,19 @@ class Reader:
             rank_counts=[old or new > 0 for old, new in zip(had, local.amounts, strict=True)],
             differentiable=[task in local.graph.losses for task in range(len(had))],
         )
+
+
+def _task_losses(
+    call: Call, tasks: TaskNames
+) -> tuple[list[Tensor | None], list[float], Groups | None]:
+    """Each task's loss and its amount, and the groups that they were made from."""
+    if call.groups is not None:
+        groups = Groups(call.losses, call.groups, call.counts, tasks)
+        return groups.task_losses(), groups.amounts, groups
+    losses = order_losses(call.losses, tasks)
+    if call.counts is None:
+        return losses, [0.0 if loss is None else 1.0 for loss in losses], None
+    return losses, order_counts(call.counts, losses, tasks), None
 
 
 def _loss_sums(losses: list[Tensor | None], amounts: list[float], device: torch.device) -> Tensor:

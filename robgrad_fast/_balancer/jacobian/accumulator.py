@@ -16,6 +16,7 @@ class Accumulator:
         rows: One for each task. If the micro-batches are kept apart, that many for each.
         weighted_sum: Of the micro-batches that left no rows.
         summed_weights: The weights in `weighted_sum`, or None if every micro-batch left rows.
+        extra: The gradient of the `extra` terms that no weighted pass has taken along.
         is_damaged: Whether a call has failed after it began to change the above.
     """
 
@@ -28,12 +29,15 @@ class Accumulator:
         self.rows: list[Row] = []
         self.weighted_sum: Row = {}
         self.summed_weights: Tensor | None = None
-        self._options, self._sources, self._apart = options, sources, keeps_micro_batches_apart
+        self.extra: Row = {}
+        self._options, self.sources, self._apart = options, sources, keeps_micro_batches_apart
 
     def add(self, batch: MicroBatch, weights: Tensor | None) -> None:
         """Takes a micro-batch that is not the last. `weights` are the step's, if they are known."""
         if weights is not None and batch.has_final_shares:
-            add_row(self.weighted_sum, weighted_pass(batch, weights, self._options.weigh_heads))
+            self.add_extra(batch)  # apart, since the sum may yet be scaled
+            row = weighted_pass(batch, weights, self._options.weigh_heads, with_extra=False)
+            add_row(self.weighted_sum, row)
             self.summed_weights = weights
         else:
             self.add_rows(batch)
@@ -48,9 +52,10 @@ class Accumulator:
         # Ranks whose backward passes communicate might not defer the same leaves.
         may_defer = is_whole_step and len(batch.shares) > 1 and not batch.in_lockstep
         may_defer &= not self._options.error_if_nonfinite  # only its own row can name a task
+        self.add_extra(batch)
         if batch.has_untrusted_functions:
-            self._sources.warn_of_injected_gradients(batch)
-        rows, deferred = self._sources.choose(batch).rows(batch, may_defer)
+            self.sources.warn_of_injected_gradients(batch)
+        rows, deferred = self.sources.choose(batch).rows(batch, may_defer)
         for task, row in rows:
             if is_whole_step:
                 self.rows[task] = row
@@ -62,16 +67,28 @@ class Accumulator:
     def add_compared_rows(self, batch: MicroBatch) -> None:
         """For a step of one micro-batch that ends with a weighted pass. It keeps the graph."""
         self.rows = [{} for _ in batch.tasks]
-        for task, row in self._sources.choose(batch).compared_rows(batch):
+        for task, row in self.sources.choose(batch).compared_rows(batch):
             self.rows[task] = row
 
+    def add_extra(self, batch: MicroBatch) -> None:
+        """One pass that keeps the graph."""
+        if seed := batch.extra_seed():
+            graph = batch.graph
+            make_exclusive(row := graph.gradients(seed, graph.params + graph.heads, True))
+            add_row(self.extra, row)
+
+    def move_extra_to(self, row: Row) -> None:
+        add_row(row, self.extra)
+
     def rescale(self, factor: float) -> None:
-        """As if the losses so far, which have no counts, had been multiplied by `factor`."""
-        for row in (*self.rows, self.weighted_sum):
+        """Multiplies the terms so far that are sums, and not means by counts, by `factor`."""
+        rows = [self.extra]
+        if self.totals and not self.totals.counts:
+            rows += [*self.rows, self.weighted_sum]
+            self.totals = self.totals._replace(loss_sums=self.totals.loss_sums * factor)
+        for row in rows:
             for gradient in row.values():
                 gradient.mul_(factor)
-        if self.totals:
-            self.totals = self.totals._replace(loss_sums=self.totals.loss_sums * factor)
 
     def make_room_for(self, batch: MicroBatch) -> None:
         """Cuts the rows so far to their share of the running mean that includes `batch`."""

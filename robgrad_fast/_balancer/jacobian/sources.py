@@ -5,6 +5,7 @@ import torch
 from ..._warnings import warn
 from ..inputs.micro_batch import MicroBatch
 from ..options import Options
+from .by_example.source import ByExampleRows
 from .loop import LoopRows
 from .row_source import RowSource
 from .vmap import VmapRows
@@ -18,11 +19,12 @@ class RowSources:
 
     def __init__(self, options: Options) -> None:
         self._per_task: RowSource = VmapRows() if options.batched else LoopRows()
+        self.by_example = ByExampleRows(self._per_task, options.check_groups_every)
         self._sightings: dict[str, int] = {}
         self._has_warned = False
 
     def choose(self, batch: MicroBatch) -> RowSource:
-        return self._per_task
+        return self._per_task if batch.groups is None else self.by_example
 
     def warn_of_injected_gradients(self, batch: MicroBatch) -> None:
         """For rows that no weighted pass can follow. A backward pass of zeros shows whether a

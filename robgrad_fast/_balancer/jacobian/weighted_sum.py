@@ -23,16 +23,19 @@ def head_weights(weights: Tensor, weigh_heads: bool) -> Tensor:
     return weights if weigh_heads else weights * 0 + 1
 
 
-def weighted_pass(batch: MicroBatch, weights: Tensor, weigh_heads: bool) -> Row:
+def weighted_pass(
+    batch: MicroBatch, weights: Tensor, weigh_heads: bool, with_extra: bool = True
+) -> Row:
     """To every leaf. It frees the graph, unless `batch.retain_graph` is set."""
-    graph, seeds = batch.graph, batch.weighted_seeds(weights)
+    graph, extra = batch.graph, batch.extra_seed() if with_extra else {}
+    seeds = {**batch.weighted_seeds(weights), **extra}
     weighted = [*graph.params, *graph.functions.placeholders]
     if weigh_heads or not graph.heads:
         row = _pass_with_retained(batch, seeds, weighted + graph.heads, batch.retain_graph)
         not_freed = [task for task in graph.losses if task not in seeds]
     else:
         # This pass ends at the heads, so the trunk is still traversed once.
-        head_seeds = batch.weighted_seeds(head_weights(weights, weigh_heads))
+        head_seeds = {**batch.weighted_seeds(head_weights(weights, weigh_heads)), **extra}
         row = graph.gradients(head_seeds, graph.heads, retain_graph=True)
         row |= _pass_with_retained(batch, seeds, weighted, batch.retain_graph)
         not_freed = list(graph.losses)
@@ -59,7 +62,8 @@ def deferred_pass(batch: MicroBatch, weights: Tensor, heads: list[Tensor]) -> Ro
 
 def retained_pass(batch: MicroBatch, weights: Tensor) -> Row:
     """To `batch.retained`, after per-task passes that kept the graph. It frees it as above."""
-    row = _pass_with_retained(batch, batch.weighted_seeds(weights), [], retain_graph=True)
+    seeds = {**batch.weighted_seeds(weights), **batch.extra_seed()}
+    row = _pass_with_retained(batch, seeds, [], retain_graph=True)
     if not batch.retain_graph:
         batch.graph.free(batch.graph.losses)
     make_exclusive(row)

@@ -1,6 +1,6 @@
 """Every rank holds the whole model, with or without a `DistributedDataParallel` wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +28,7 @@ class Replicated(Placement):
         if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self.modules):
             self.lockstep_cause = "SyncBatchNorm"
 
-    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
+    def graph(self, losses: Mapping[int, Tensor | None], trusted: Trusted) -> Graph:
         graph = super().graph(losses, trusted)
         model_params = set(self.model_params)
         for leaf in graph.heads:

@@ -1,7 +1,7 @@
 """FSDP2. Each backward pass leaves this rank its shard of a row that is already averaged."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -29,7 +29,7 @@ class Sharded(Placement):
             raise ValueError("model must be sharded by fully_shard alone, over one device mesh")
         self._copies = copies.pop()
 
-    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
+    def graph(self, losses: Mapping[int, Tensor | None], trusted: Trusted) -> Graph:
         # Without these, a pass's gradient would be held back and added to a later task's row.
         for unit in self._units:
             unit.set_requires_gradient_sync(True, recurse=False)
@@ -72,7 +72,7 @@ class _ShardedGraph(Graph):
 
     def __init__(
         self,
-        losses: Sequence[Tensor | None],
+        losses: Mapping[int, Tensor | None],
         params: list[Tensor],
         model_params: list[Tensor],
         trusted: Trusted,

@@ -1,6 +1,6 @@
 """Where the parameters and their gradients live. This is the case of one process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ class Placement:
         self.modules = [] if model is None else list(model.modules())
         self._wrappers = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
 
-    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
+    def graph(self, losses: Mapping[int, Tensor | None], trusted: Trusted) -> Graph:
         """The graph behind `losses`, once it is known to give the right gradients here."""
         model_params = None if self.model is None else self.model_params
         return Graph(losses, self.params, model_params, trusted, self._wrappers)

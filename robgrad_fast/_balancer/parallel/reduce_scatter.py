@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch_private import sparse_parts
+from ..._torch_private import gradient_dtype, sparse_parts
 from ..._types import Direction
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns, Entries
@@ -128,7 +128,7 @@ def _group(leaves: Sequence[Tensor], reached: list[list[bool]], touched: Row) ->
         if tasks := tuple(task for task, flag in enumerate(reached[k]) if flag):
             leaf = leaves[k]
             shape = (len(touched[leaf]), *leaf.shape[1:]) if leaf in touched else leaf.shape
-            dtype = (getattr(leaf, "grad_dtype", None) or leaf.dtype).to_real()
+            dtype = gradient_dtype(leaf).to_real()
             group = groups.setdefault((dtype, tasks), _Group(dtype, tasks, {}, []))
             group.shapes[k] = torch.Size((*shape, 2) if leaf.is_complex() else shape)
     return list(groups.values())

@@ -25,6 +25,7 @@ class Flags(NamedTuple):
     communicates: float = False  # the backward pass has a collective
     has_untrusted_functions: float = False
     retains: float = False
+    has_extra: float = False
     frozen_checksum: float = 0  # not a flag, but summed with them
 
 
@@ -89,8 +90,9 @@ def _check_counts(flags: Flags, before: RunningTotals | None) -> None:
 
 
 def _check_lockstep(summary: Summary, tasks: TaskNames, cause: str, ranks: int) -> None:
-    if 0 < summary.flags.retains < ranks:
-        raise ValueError(f"with {cause}, retain must be given on every rank or none")
+    for name, count in ("retain", summary.flags.retains), ("extra", summary.flags.has_extra):
+        if 0 < count < ranks:
+            raise ValueError(f"with {cause}, {name} must be given on every rank or none")
     for task, amount, able in zip(tasks, summary.amounts, summary.differentiable, strict=True):
         if amount and (0 < able < ranks or not (summary.flags.has_counts or amount == ranks)):
             raise ValueError(

@@ -30,6 +30,8 @@ class Step(TaskGradients):
     that order, and none of them touches `.grad` or any stored state."""
 
     kind: ClassVar[str]
+    #: False if it only repeats a step that has been counted.
+    counts_as_step: ClassVar[bool] = True
 
     def __init__(self, batch: MicroBatch, accumulator: Accumulator, options: Options) -> None:
         """`batch` is the last micro-batch, and `accumulator` has the earlier ones, if any."""

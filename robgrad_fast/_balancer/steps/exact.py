@@ -111,8 +111,15 @@ class ExactStep(Step):
         heads = self._head_gradients(head_weights(weights, self._options.weigh_heads))
         if self._batch.retained:
             heads |= retained_pass(self._batch, weights)
-        self._unchecked = self._batch.placement.average(heads)
-        return direction | self._unchecked, record
+        self._accumulator.move_extra_to(heads)
+        return self._added_to(direction, self._batch.placement.average(heads)), record
+
+    def _added_to(self, direction: Row, others: Row) -> Row:
+        """`others` has a compared parameter only if an `extra` term reaches it."""
+        for leaf in direction.keys() & others.keys():
+            add_row(others, {leaf: direction.pop(leaf)})
+        self._unchecked = others
+        return direction | others
 
     def _head_gradients(self, weights: Tensor) -> Row:
         rows, placement = self._accumulator.rows, self._batch.placement

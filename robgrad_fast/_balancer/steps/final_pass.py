@@ -55,6 +55,9 @@ class FinalPassStep(ExactStep):
         # There is one only if the method's direction is not Jᵀw.
         direction = self._jacobian.gradients(self._direction) if self._direction else {}
         self._jacobian.rows = []  # before the last pass needs memory
-        row = weighted_pass(self._batch, weights, self._options.weigh_heads)
-        self._unchecked = self._batch.placement.average(row)
-        return self._unchecked | direction, record
+        if direction:
+            self._accumulator.add_extra(self._batch)
+        row = weighted_pass(self._batch, weights, self._options.weigh_heads, not direction)
+        row = {leaf: gradient for leaf, gradient in row.items() if leaf not in direction}
+        self._accumulator.move_extra_to(row)
+        return self._added_to(direction, self._batch.placement.average(row)), record

@@ -78,7 +78,7 @@ class HeldKind(StepKind):
 
     def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:
         # The host must know the count of steps, which takes one host–device synchronisation.
-        if not (self.has_state and finite):
+        if not (self.has_state and step.counts_as_step and finite):
             return
         tasks = len(record.tasks)
         held = self._held or Held.initial(tasks)

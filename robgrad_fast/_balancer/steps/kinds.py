@@ -15,10 +15,13 @@ from ..jacobian.accumulator import Accumulator
 from ..options import Options
 from ..record import StepRecord
 from .base import Step, StepKind
+from .closure import ClosureKind
 from .exact import ExactKind
 from .features import FeaturesKind
 from .final_pass import FinalPassKind
+from .groups import GroupsKind
 from .held import HeldKind
+from .lagged import LaggedKind
 from .matrix_free.kind import MatrixFreeKind
 from .matrix_free.settings import MatrixFree
 from .weighted import WeightedKind
@@ -40,17 +43,24 @@ class StepKinds:
         self, method: Method, options: Options, every: int, matrix_free: bool | MatrixFree
     ) -> None:
         self._method = method
+        self.closure, self.lagged = ClosureKind(method, options), LaggedKind(method, options)
         # The cheapest first: held weights need no method, and a method without G no features.
         self._kinds: list[StepKind] = [
+            self.closure,
             HeldKind(method, options, every),
+            self.lagged,
             MatrixFreeKind(method, options, matrix_free),
             WeightedKind(method, options),
             FeaturesKind(method, options),
+            GroupsKind(method, options),
             FinalPassKind(method, options),
             ExactKind(method, options),
         ]
-        self.has_state = any(kind.has_state for kind in self._kinds)
         self.state_keys = {kind.state_key for kind in self._kinds if kind.state_key}
+
+    @property
+    def has_state(self) -> bool:
+        return any(kind.has_state for kind in self._kinds)
 
     def set_up(self) -> dict[str, object]:
         entries = (entry for kind in self._kinds for entry in kind.set_up().items())

@@ -42,6 +42,7 @@ class WeightedStep(Step):
             self._add_earlier_sum(row, weights, self._accumulator.summed_weights)
         last = weighted_pass(self._batch, weights, self._options.weigh_heads)
         add_row(last, row)
+        self._accumulator.move_extra_to(last)
         return self._checked(self._batch.placement.average(last)), self._record(weights)
 
     def _checked(self, gradients: Row) -> Row:

@@ -52,6 +52,7 @@ class Method(Stateful):
     """True if a weight can be negative. `Balancer` then leaves the heads unweighted by default."""
 
     _has_weights = True  # False if the direction is not a weighted sum of the task gradients
+    _needs_jacobian = False  # whether it reads more of J than G and Jᵀw
     _independent_batches = False  # whether each micro-batch must keep its own task gradients
 
     def initial_state(self, tasks: int, device: torch.device) -> State:

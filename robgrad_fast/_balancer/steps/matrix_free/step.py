@@ -86,7 +86,9 @@ class MatrixFreeStep(WeightedStep):
         if isinstance(self._result, ExactStep):
             gradients, record = self._result.finish(weights)
             return gradients, record._replace(error_bound=zero, fallback=self._fallback)
-        if self._result.direction and not self._batch.ends_with_weighted_pass:
+        if self._result.direction and not (
+            self._batch.ends_with_weighted_pass or self._batch.has_extra
+        ):
             gradients = self._checked(self._result.direction | self._finish_heads(weights))
         else:  # without a direction the weights are NaN, and a pass takes that to every leaf
             gradients, _ = super().finish(weights)

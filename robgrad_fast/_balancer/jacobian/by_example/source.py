@@ -1,0 +1,238 @@
+"""Decides whether a micro-batch's J can come from one pass, and keeps that decision up to date."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node
+
+from .... import _torch_private as private
+from ...._types import Array
+from ...._warnings import warn
+from ...autograd.rows import Row
+from ...autograd.separable import operation
+from ...autograd.topology import is_leaf_node, name_of
+from ...inputs.micro_batch import MicroBatch
+from ..row_source import RowSource, TaskRows
+from .blocks import Blocks
+from .ghost import Ghost
+from .plan import Mixing, Plan, Planner, nearest_leaf
+from .probe import ExamplePass, Inconclusive, Probe, covering_subsets, random_half
+
+Result = TypeVar("Result")
+
+_FULL_PROBE_EVERY = 512  # micro-batches; 8 to 13 passes are then about 2% of the time
+_PATIENCE = 20  # inconclusive micro-batches in a row; a new `GradScaler` may overflow in a dozen
+_REMEMBERED = 64  # structures of graph, of which layer drop or routing can make any number
+
+
+class _Obstacle(Exception):
+    """Why a graph takes one pass per task."""
+
+
+@dataclasses.dataclass
+class _Verdict:
+    plan: Plan
+    examples: int  # how many the probes covered
+    batch_sizes: set[int]  # those that have been checked
+    age: int = 0
+
+
+class ByExampleRows(RowSource):
+    """`fallback` serves the micro-batches whose examples cannot be told apart."""
+
+    def __init__(self, fallback: RowSource, check_every: int) -> None:
+        self._fallback, self._check_every = fallback, check_every
+        self._verdicts: dict[Hashable, _Verdict | str] = {}
+        self._warned: set[str] = set()
+        self._inconclusive = 0
+        # A generator of its own, so that the user's random numbers do not depend on the probes.
+        self._random = np.random.default_rng(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_verdicts": {}}  # the types of nodes cannot be pickled
+
+    def rows(self, batch: MicroBatch, may_defer: bool) -> TaskRows:
+        rows = self._rows(batch, batch.graph.params + batch.graph.heads, batch.retain_graph)
+        return self._fallback.rows(batch, may_defer) if rows is None else TaskRows(rows, [])
+
+    def compared_rows(self, batch: MicroBatch) -> Iterable[tuple[int, Row]]:
+        rows = self._rows(batch, batch.graph.params, retain_graph=True)
+        return self._fallback.compared_rows(batch) if rows is None else rows
+
+    def _rows(
+        self, batch: MicroBatch, leaves: Collection[Tensor], retain_graph: bool
+    ) -> list[tuple[int, Row]] | None:
+        def collect(blocks: Blocks) -> list[tuple[int, Row]] | None:
+            rows: list[tuple[int, Row]] = [(task, {}) for task in batch.shares]
+
+            def receive(leaf: Tensor, block: Tensor | Ghost) -> None:
+                assert isinstance(block, Tensor)
+                for (_, row), gradient in zip(rows, block.unbind(), strict=True):
+                    row[leaf] = gradient
+
+            done = blocks.collect(receive, set(leaves), ghosts=False, retain_graph=retain_graph)
+            return rows if done else None
+
+        return self.with_blocks(batch, collect)
+
+    def with_blocks(
+        self, batch: MicroBatch, collect: Callable[[Blocks], Result | None]
+    ) -> Result | None:
+        """What `collect` makes of the blocks, or None if the graph needs one pass per task.
+        `collect` returns None if the plan turns out to be stale, and is then called again."""
+        groups = batch.groups
+        if groups is None or len(batch.shares) < 2:
+            return None
+        try:
+            _check_set_up(batch)
+            passes = ExamplePass(batch, groups)
+            nodes, structure = _structure(batch, passes.root.node)
+            for _ in range(2):
+                plan = self._plan(batch, passes, nodes, structure)
+                if any(private.has_node_hooks(nodes[site.node]) for site in plan.sites):
+                    raise _Obstacle("a layer's node has a hook")
+                if (result := collect(Blocks(passes, plan, nodes))) is not None:
+                    self._inconclusive = 0
+                    return result
+                del self._verdicts[structure]
+        except Inconclusive:
+            self._inconclusive += 1
+            if self._inconclusive == _PATIENCE:
+                self._warn_once(
+                    "its checks keep meeting gradients that are not finite, or all zero"
+                )
+        except _Obstacle as obstacle:
+            self._warn_once(str(obstacle))
+        return None
+
+    def _warn_once(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warn(f"groups= takes one backward pass per task, because {cause}")
+
+    def _plan(
+        self, batch: MicroBatch, passes: ExamplePass, nodes: list[Any], structure: Hashable
+    ) -> Plan:
+        verdict = self._verdicts.pop(structure, None)
+        if verdict is None:
+            verdict = self._probe(batch, passes, nodes)
+        elif isinstance(verdict, _Verdict) and not self._holds(verdict, passes, nodes):
+            was_certain = self._covers_all_pairs(verdict.plan)
+            verdict = self._probe(batch, passes, nodes)
+            if isinstance(verdict, str) and not was_certain:
+                verdict += ". That was not so at first, and the last few steps may have been wrong"
+        self._verdicts[structure] = verdict  # as the newest
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        if isinstance(verdict, str):
+            raise _Obstacle(verdict)
+        return verdict.plan
+
+    def _holds(self, verdict: _Verdict, passes: ExamplePass, nodes: list[Any]) -> bool:
+        """It runs passes from some of the examples, if that is due."""
+        plan, count = verdict.plan, passes.groups.count
+        age = verdict.age = verdict.age + 1
+        layouts = {(nodes[s.node], nr): x for s in plan.sites for nr, x in s.layouts.items()}
+        fit = (
+            x.fits(private.output_shape(GradientEdge(*key)), count) for key, x in layouts.items()
+        )
+        if age >= _FULL_PROBE_EVERY or count > verdict.examples or not all(fit):
+            return False
+        is_early = age < self._check_every and age & (age - 1) == 0
+        is_due = plan.needs_checks or is_early or age % self._check_every == 0
+        if not is_due and count in verdict.batch_sizes:
+            return True
+        verdict.batch_sizes.add(count)
+        probe, sites = Probe(passes, layouts), [nodes[site.node] for site in plan.sites]
+        subsets: Iterable[Array] = [random_half(count, self._random)]
+        if self._covers_all_pairs(plan):
+            subsets = covering_subsets(count, self._random)
+        for seeded in subsets:
+            probe.run(sites, [nodes[number] for number in plan.lowest], seeded)
+        return all(probe.layouts.values())
+
+    def _covers_all_pairs(self, plan: Plan) -> bool:
+        return plan.is_ragged or self._check_every == 1
+
+    def _probe(self, batch: MicroBatch, passes: ExamplePass, nodes: list[Any]) -> _Verdict | str:
+        count, compared = passes.groups.count, set(batch.graph.params)
+        if any(map(_has_sparse_operand, nodes)):
+            return "a layer's input is sparse"
+        parameters = {
+            node
+            for node in filter(is_leaf_node, nodes)
+            if isinstance(node.variable, nn.Parameter) or node.variable in compared
+        }
+        probe = Probe(passes)
+        try:
+            for index, seeded in enumerate(covering_subsets(count, self._random)):
+                probe.run_everywhere(nodes, seeded)
+                if probe.found_sparse:
+                    return "a gradient is sparse"
+                if batch.graph.found_hidden_gradients:
+                    return "a custom function runs a backward pass of its own"
+                if index == 0:  # most mixing shows at once
+                    Planner(probe, parameters, count)
+            planner = Planner(probe, parameters, count)
+        except Mixing as mixing:
+            return _describe(mixing.node, batch.placement.model)
+        if not planner.has_sites:
+            raise Inconclusive
+        plan = planner.plan({node: number for number, node in enumerate(nodes)})
+        return _Verdict(plan, count, {count})
+
+
+def _check_set_up(batch: MicroBatch) -> None:
+    graph = batch.graph
+    if not private.SHOWS_SAVED_DATA:
+        raise _Obstacle("it needs a later PyTorch")
+    if batch.in_lockstep:
+        cause = batch.placement.lockstep_cause or "a collective in the model"
+        raise _Obstacle(f"{cause} makes the ranks' passes depend on each other")
+    if graph.reentrant:
+        raise _Obstacle("reentrant checkpointing hides layers: set use_reentrant=False")
+    if graph.functions.compiled:
+        raise _Obstacle("torch.compile hides the layers")
+    device = batch.placement.device
+    assert batch.groups is not None
+    if batch.groups.device != device or any(
+        leaf.device != device or leaf.is_complex() for leaf in graph.topology.leaves
+    ):
+        raise _Obstacle("the graph has a complex parameter, or is on several devices")
+
+
+def _has_sparse_operand(node: Node) -> bool:
+    slots = private.saved_tensor_slots(node) if operation(node) in ("Addmm", "Mm") else ()
+    return any(isinstance(x.data, Tensor) and x.data.layout != torch.strided for x in slots)
+
+
+def _structure(batch: MicroBatch, root: Node) -> tuple[list[Any], Hashable]:
+    """The nodes from the examples' losses down, and all that a plan depends on but their shapes."""
+    edges, numbers, nodes = batch.graph.topology.edges, {root: 0}, [root]
+    structure: list[Hashable] = []
+    for node in nodes:
+        structure.append(kind := type(node))
+        if "BatchNorm" in kind.__name__:
+            structure.append(private.saved(node, "training"))
+        for child, nr in edges.get(node, ()):
+            if child is not None and child not in numbers:
+                numbers[child] = len(nodes)
+                nodes.append(child)
+            structure += numbers.get(child), nr
+    return nodes, tuple(structure)
+
+
+def _describe(node: Node, model: nn.Module | None) -> str:
+    place = ""
+    if model is not None and (leaf := nearest_leaf(node)) is not None:
+        names = (name for name, param in model.named_parameters() if param is leaf.variable)  # type: ignore[attr-defined]
+        if name := next(names, None):
+            is_own = any(child is leaf for child, _ in node.next_functions)
+            layer = name.rpartition(".")[0] or name
+            place = f" {'in' if is_own else 'at or after'} the layer {layer!r}"
+    remedy = ": use GroupNorm, or put it in eval mode" if "BatchNorm" in name_of(node) else ""
+    return f"{name_of(node)}{place} mixes or routes the examples{remedy}"
