@@ -7,6 +7,9 @@ nav:
   - Guide: guide.md
   - AutoRobGrad: auto.md
   - Training set-ups: training.md
+  - Groups of examples: groups.md
+  - Hugging Face: hugging_face.md
+  - Will balancing help?: diagnose.md
   - Methods: methods.md
   - Many tasks: many_tasks.md
   - Kernels: kernels.md

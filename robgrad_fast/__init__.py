@@ -3,6 +3,7 @@
 from . import _pickles, metrics, reference, schedules
 from ._balancer.balancer import Balancer
 from ._balancer.steps.matrix_free.settings import MatrixFree
+from ._diagnostics.measure import diagnose
 from ._functional import barrier_qp, combine, gram, robgrad, simplex_qp
 from ._methods.aligned_mtl import AlignedMTL
 from ._methods.auto_robgrad import AutoRobGrad
@@ -70,6 +71,7 @@ __all__ = [
     "Uniform",
     "barrier_qp",
     "combine",
+    "diagnose",
     "gram",
     "metrics",
     "reference",

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 import runpy
 import struct
@@ -12,6 +13,7 @@ import torch
 
 from robgrad_fast import _C
 from robgrad_fast.__main__ import main
+from tests.integrations.trainers import causal, tokenizer
 
 SMALL = ["--tasks", "5", "--size", "1001", "--device", "cpu"]
 
@@ -52,12 +54,12 @@ def test_the_self_check_names_a_bad_flag(capsys, flag, value):
 
 @pytest.fixture
 def run_example(monkeypatch, capsys, tmp_path, pytestconfig):
-    def run(*arguments):
+    def run(*arguments, name="multi_mnist", figures=r": ([\d.]+)%"):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["multi_mnist.py", *arguments])
-        runpy.run_path(str(pytestconfig.rootpath / "examples/multi_mnist.py"), run_name="__main__")
-        assert (tmp_path / "multi_mnist.png").read_bytes().startswith(b"\x89PNG")
-        return [float(x) for x in re.findall(r"digit: ([\d.]+)%", capsys.readouterr().out)]
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", *arguments])
+        runpy.run_path(str(pytestconfig.rootpath / f"examples/{name}.py"), run_name="__main__")
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        return [float(x) for x in re.findall(figures, capsys.readouterr().out)]
 
     return run
 
@@ -77,6 +79,22 @@ def test_multi_mnist_reads_idx_files(run_example, tmp_path, capsys):
         (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
         (tmp_path / f"{split}-labels-idx1-ubyte").write_bytes(labels)
     assert run_example("--mnist", ".", "--steps", "20") == [100, 100]
+
+
+@pytest.mark.filterwarnings("error::robgrad_fast.BalancerWarning")
+def test_the_physics_example_approaches_the_solution(run_example):
+    plain, balanced = run_example("--adam-steps", "300", "--lbfgs-steps", "5", name="physics")
+    assert balanced < min(plain, 30)  # in per cent; a network of zeros has 100
+
+
+@pytest.mark.filterwarnings("error::robgrad_fast.BalancerWarning")
+def test_the_language_example_learns_every_domain(run_example, tmp_path):
+    causal().save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    options = {"name": "language_mixture", "figures": r"  (\d\.\d{3})(?= )"}
+    losses = run_example("--model", "model", "--steps", "20", **options)
+    assert len(losses) == 3 * 4
+    assert max(losses) < math.log(17)  # of a guess
 
 
 def test_the_kernel_benchmark_runs(monkeypatch, capsys, tmp_path, set_threads):

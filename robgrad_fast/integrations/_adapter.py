@@ -1,11 +1,15 @@
 """All that an integration needs of a balancer's or a method's private parts."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from .._balancer.autograd.rows import Row
 from .._balancer.balancer import Balancer
+from .._balancer.record import StepRecord
 from .._finite import all_finite
 from .._methods.base.context import Context
 from .._methods.base.gradients import TaskGradients
@@ -23,18 +27,43 @@ def scaler_of(balancer: Balancer) -> GradScaler | None:
     return balancer._reader.scaler
 
 
-def has_micro_batches(balancer: Balancer) -> bool:
-    return balancer._accumulator is not None
-
-
 def accumulated_rows(balancer: Balancer) -> list[Row]:
     return balancer._accumulator.rows if balancer._accumulator else []
 
 
-def micro_batches_without_counts(balancer: Balancer) -> int:
-    accumulator = balancer._accumulator
-    has_counts = accumulator and accumulator.totals and accumulator.totals.counts
-    return accumulator.micro_batches if accumulator and not has_counts else 0
+def micro_batch_count(balancer: Balancer) -> int:
+    return balancer._accumulator.micro_batches if balancer._accumulator else 0
+
+
+def multiply_losses(losses: Any, factor: Tensor | float) -> Any:
+    """What is not a loss is passed on, for the balancer to refuse on every rank."""
+    if isinstance(losses, Tensor) and losses.is_floating_point():
+        return losses * (factor.to(losses.device) if isinstance(factor, Tensor) else factor)
+    if isinstance(losses, Mapping):
+        return {task: multiply_losses(loss, factor) for task, loss in losses.items()}
+    if isinstance(losses, Sequence) and not isinstance(losses, str):
+        return [multiply_losses(loss, factor) for loss in losses]
+    return losses
+
+
+def last_record(balancer: Balancer) -> StepRecord:
+    assert balancer._record is not None
+    return balancer._record
+
+
+def needs_gram(balancer: Balancer) -> bool:
+    """Whether the step that is under way, or else the next, is due to form G."""
+    return balancer._kinds.needs_gram()
+
+
+def use_previous_weights(balancer: Balancer) -> None:
+    """A method that needs only the losses then takes one pass per micro-batch, and holds no J."""
+    balancer._kinds.lagged.has_state = True
+
+
+def ignore_input_leaves(balancer: Balancer) -> None:
+    """Under checkpointing, PEFT makes the embedded tokens a leaf, whose gradient nobody reads."""
+    balancer._reader.ignores_input_leaves = True
 
 
 def rescale_micro_batches(balancer: Balancer, factor: float) -> None:

@@ -1,5 +1,6 @@
 """A balancer in Lightning's automatic optimisation. Needs the extra "lightning"."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,20 +27,24 @@ class _Request(NamedTuple):
     stand_in: Tensor  # a leaf that goes through Lightning's hands in place of the losses
     losses: Losses
     counts: Counts | None
+    groups: Tensor | None
+    extra: Tensor | float | None
     features: Tensor | Sequence[Tensor] | None
 
 
 class BalancedModule(LightningModule):
     """A `LightningModule` whose `training_step` returns `self.balance(losses)`.
 
-    The trainer's clipping, accumulation, precision and DDP settings apply as usual. The weights are
-    logged as `weight/<task>`, and checkpoints hold the balancer's state.
+    The trainer's clipping, accumulation, precision and DDP settings apply as usual. The balancer's
+    `stats()` are logged, and checkpoints hold the balancer's state.
     """
 
     #: The balancer of the current or the last `fit`.
     balancer: Balancer | None = None
 
     _request: _Request | None = None
+    _has_new_stats = False
+    _last_extra: Tensor | float = 0.0
 
     def configure_balancer(self) -> Balancer:
         """Called at the start of each `fit`. The trainer supplies `model` and `scaler`."""
@@ -55,13 +60,20 @@ class BalancedModule(LightningModule):
         losses: Losses,
         *,
         counts: Counts | None = None,
+        groups: Tensor | None = None,
+        extra: Tensor | float | None = None,
         features: Tensor | Sequence[Tensor] | None = None,
     ) -> Tensor:
-        """Takes the arguments of `Balancer.backward`, and returns the value of the losses' sum."""
+        """Takes the arguments of `Balancer.backward`, and returns the value of the losses' sum
+        (with `groups`, their mean) plus `extra`."""
         entries = losses.values() if isinstance(losses, Mapping) else losses
         entries = [entries] if isinstance(entries, Tensor) else entries
         values = (loss.detach().sum().to(self.device) for loss in entries if torch.is_tensor(loss))
         total = sum(values, torch.zeros((), dtype=torch.float32, device=self.device))
+        if groups is not None:
+            total = total / max(len(losses), 1)
+        if extra is not None:
+            total = total + torch.as_tensor(extra).detach().sum().to(self.device)
         if not torch.is_grad_enabled():
             return total
         if not any(isinstance(hook, _BalancerCallback) for hook in self.trainer.callbacks):  # type: ignore[attr-defined]
@@ -70,7 +82,7 @@ class BalancedModule(LightningModule):
                 "[*super().configure_callbacks(), ...] from configure_callbacks(), and do not use "
                 "Lightning's Tuner, which removes all callbacks"
             )
-        self._request = _Request(total.requires_grad_(), losses, counts, features)
+        self._request = _Request(total.requires_grad_(), losses, counts, groups, extra, features)
         return total
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -82,15 +94,21 @@ class BalancedModule(LightningModule):
         if (scaler := _adapter.scaler_of(self.balancer)) is not None:
             factor = factor / scaler.scale(torch.ones_like(factor))
         is_last = not self.trainer.fit_loop._should_accumulate()
-        if request.counts is not None:
-            factor = factor * self.trainer.accumulate_grad_batches
-        elif is_last:
-            factor = factor * self._make_up_for_short_window(to_come=1)
-        losses = _times(request.losses, factor)
+        share = factor * self._make_up_for_short_window(to_come=1) if is_last else factor
+        has_counts = request.counts is not None or request.groups is not None
+        whole = factor * self.trainer.accumulate_grad_batches
+        losses = _adapter.multiply_losses(request.losses, whole if has_counts else share)
+        extra = _adapter.multiply_losses(request.extra, share)
+        options: dict[str, Any] = {
+            "counts": request.counts,
+            "groups": request.groups,
+            "extra": extra,
+        }
+        self._last_extra = extra.detach() if isinstance(extra, Tensor) else 0.0
         if is_last:
-            self._finish(losses, *args, counts=request.counts, features=request.features, **kwargs)
+            self._finish(losses, *args, features=request.features, **options, **kwargs)
         elif request.features is None:
-            self.balancer.accumulate(losses, counts=request.counts)
+            self.balancer.accumulate(losses, **options)
         else:
             raise ValueError("features cannot be accumulated: set accumulate_grad_batches=1")
 
@@ -98,8 +116,7 @@ class BalancedModule(LightningModule):
         """Lightning divides by the full number of micro-batches even if a step has fewer, and the
         method would see shrunken losses. Returns the factor that makes them a mean again."""
         assert self.balancer is not None
-        if not (count := _adapter.micro_batches_without_counts(self.balancer) + to_come):
-            return 1.0
+        count = _adapter.micro_batch_count(self.balancer) + to_come
         factor = self.trainer.accumulate_grad_batches / count
         _adapter.rescale_micro_batches(self.balancer, factor)
         return factor
@@ -109,6 +126,7 @@ class BalancedModule(LightningModule):
         weights = self.balancer.backward(losses, *args, **options).float().to(self.device)
         for task, weight in zip(self.balancer.tasks or (), weights, strict=True):
             self.log(f"weight/{task}", weight, on_step=True, on_epoch=False, batch_size=1)
+        self._has_new_stats = True
 
 
 class _BalancerCallback(Callback):
@@ -117,6 +135,8 @@ class _BalancerCallback(Callback):
     def __init__(self) -> None:
         self._module: Any = None
         self._started = False
+        self._logged: set[str] = set()
+        self._hooks, self._holding = contextlib.ExitStack(), contextlib.ExitStack()
         self._saved: Mapping[str, Any] | None = None
 
     @property
@@ -142,6 +162,30 @@ class _BalancerCallback(Callback):
             balancer.load_state_dict(self._saved)
         self._module.balancer, self._started, self._saved = balancer, True, None
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._hooks.close()
+        for optimizer in trainer.optimizers if pl_module.automatic_optimization else ():
+            is_lbfgs = isinstance(optimizer, torch.optim.LBFGS)
+            if is_lbfgs and _adapter.has_weights(self._module.balancer.method):
+                self._hooks.enter_context(optimizer.register_step_pre_hook(self._hold))
+                release = optimizer.register_step_post_hook(lambda *_: self._holding.close())
+                self._hooks.enter_context(release)
+
+    def _hold(self, optimizer: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """A line search needs one objective in all its calls, and that objective's own value."""
+        module = self._module
+        self._holding.enter_context(module.balancer.hold())
+
+        def closure() -> Any:
+            module._has_new_stats = False
+            loss = kwargs["closure"]()
+            if not module._has_new_stats:  # `training_step` did not call `balance`
+                return loss
+            record = _adapter.last_record(module.balancer)
+            return record.weights @ record.losses + module._last_extra
+
+        return args, kwargs | {"closure": closure}
+
     def state_dict(self) -> dict[str, Any]:
         balancer = self._module and self._module.balancer
         return {} if balancer is None else balancer.state_dict()
@@ -158,15 +202,22 @@ class _BalancerCallback(Callback):
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         # There are some if `training_step` skipped the last micro-batch.
-        if _adapter.has_micro_batches(self._module.balancer):
+        if _adapter.micro_batch_count(self._module.balancer):
             self._module._make_up_for_short_window(to_come=0)
             self._module._finish({})
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._module._request = None  # as a validation step with grad enabled leaves one
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        self._module._request = None
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        module, interval = self._module, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        # `stats` waits for a GPU, so it is read only when the loggers are due.
+        if module._has_new_stats and interval and trainer.global_step % interval == 0:
+            for name, value in module.balancer.stats().items():
+                if name in self._logged or name not in trainer.callback_metrics:  # or the user's
+                    self._logged.add(name)
+                    module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
+        module._request, module._has_new_stats = None, False
 
 
 def _derivative(loss: Tensor, stand_in: Tensor) -> Tensor:
@@ -177,14 +228,3 @@ def _derivative(loss: Tensor, stand_in: Tensor) -> Tensor:
             "other term to the losses first, or make it a task"
         )
     return torch.autograd.grad(loss, stand_in)[0]
-
-
-def _times(losses: Any, factor: Tensor) -> Any:
-    """What is not a loss is passed on, for the balancer to refuse on every rank."""
-    if isinstance(losses, Tensor) and losses.is_floating_point():
-        return losses * factor.to(losses.device)
-    if isinstance(losses, Mapping):
-        return {task: _times(loss, factor) for task, loss in losses.items()}
-    if isinstance(losses, Sequence) and not isinstance(losses, str):
-        return [_times(loss, factor) for loss in losses]
-    return losses

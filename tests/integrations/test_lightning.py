@@ -311,3 +311,49 @@ def test_fabric_in_bfloat16():
     wrapped = fabric.setup_module(network)
     weights = rf.Balancer(network.trunk.parameters()).backward(losses_of(wrapped, *data))
     assert_close(weights, Oracle(twin.trunk.parameters()).backward(losses_of(twin, *data)), 1e-2)
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_extra_is_a_mean_even_in_a_short_window_and_stats_are_logged(counted):
+    class Penalised(Module):
+        def training_step(self, batch, index):
+            self.log("loss/a", 7.0)
+            losses = dict(zip("abc", losses_of(self.network, *batch), strict=True))
+            counts = counts_of(batch[1]) if counted else None
+            return self.balance(losses, counts=counts, extra=self.network.unused.square().sum())
+
+    network, batches = Network(), make_batches(5)
+    twin = twin_of(network)
+    trainer = fit(
+        Penalised(network, counted), batches, accumulate_grad_batches=3, log_every_n_steps=2
+    )
+    plain_loop(twin, joined(batches, 3))
+    twin.unused.data.fill_(0.8 - 0.1 * (0.5 * 2 + 1.6))  # two steps with momentum
+    assert_same_parameters(network, twin)
+    stats = trainer.lightning_module.balancer.stats() | {"loss/a": 7}
+    assert {name: trainer.callback_metrics[name].item() for name in stats} == pytest.approx(stats)
+
+
+@pytest.mark.filterwarnings("error::robgrad_fast.BalancerWarning")
+def test_lbfgs_sees_one_objective_in_each_step():
+    class Searching(Module):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+
+    network, batches = Network(), make_batches(2)
+    twin, module = twin_of(network), Searching(network)
+    fit(module, batches)
+    optimizer, balancer = (
+        Searching(twin).configure_optimizers(),
+        rf.Balancer(twin.trunk.parameters()),
+    )
+    for batch in batches:
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            losses = torch.stack(losses_of(twin, *batch))
+            return balancer.backward(losses) @ losses.detach()
+
+        with balancer.hold():
+            optimizer.step(closure)
+    assert_same_parameters(network, twin, 1e-9)

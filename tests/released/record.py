@@ -16,7 +16,7 @@ import torch
 import robgrad_fast as rf
 
 MODULES = ("", ".metrics", ".reference", ".schedules")
-INTEGRATIONS = (".integrations.lightning", ".integrations.torchjd")
+INTEGRATIONS = (".integrations.lightning", ".integrations.torchjd", ".integrations.transformers")
 # Every argument differs from its default, so that a pickle which loses one gives other weights.
 ARGUMENTS = {
     "AlignedMTL": {},

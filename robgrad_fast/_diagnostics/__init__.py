@@ -1,0 +1,1 @@
+"""`rf.diagnose`: `measure` runs the model, `report` shows the result, and `advice` reads it."""
