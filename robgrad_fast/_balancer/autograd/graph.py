@@ -1,22 +1,25 @@
 """The autograd graph behind one micro-batch's losses, and backward passes through it."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch_private as private
 from .context import grads_set_aside
-from .functions import CustomFunctions, Trusted, traits_of
+from .functions import CustomFunctions, Trusted
 from .reentrant import NEEDS_MODEL, refusing_unknown_modules, refusing_unknown_parameters
 from .roots import Roots, Seeds, Start
 from .rows import Row, add_row, make_exclusive
 from .saved_tensors import free_saved_tensors
 from .task_mask import TaskMask
 from .topology import Topology
+
+#: In place of a task, for the term that has a fixed weight of 1.
+EXTRA = -1
 
 
 class Graph:
@@ -26,7 +29,7 @@ class Graph:
     parameters that the graph does not show. Such *hidden* gradients are collected from `.grad`.
 
     Attributes:
-        losses: Those that require grad, by task.
+        losses: Those that require grad, by task. An `extra` term comes first, as `EXTRA`.
         params: The compared parameters that the losses may reach.
         heads: All other leaves that they may reach, whether above or below `params`.
     """
@@ -35,16 +38,14 @@ class Graph:
 
     def __init__(
         self,
-        losses: Sequence[Tensor | None],
+        losses: Mapping[int, Tensor | None],
         params: Sequence[Tensor],
         model_params: Sequence[Tensor] | None,
         trusted: Trusted,
         wrappers: Sequence[DistributedDataParallel] = (),
     ) -> None:
         self.losses = {
-            task: loss
-            for task, loss in enumerate(losses)
-            if loss is not None and loss.requires_grad
+            task: loss for task, loss in losses.items() if loss is not None and loss.requires_grad
         }
         self.roots = Roots(self.losses)
         self.topology = Topology({task: self.roots.node(task) for task in self.losses})
@@ -101,9 +102,16 @@ class Graph:
             return True
         if not (self.opaque and self.knows_model):
             return False
-        functions = map(private.function_of, self.topology.functions)
-        all_pure = all(traits_of(function).pure for function in functions)
-        return not all_pure and any(param not in self.topology.leaves for param in self.params)
+        leaves = self.topology.leaves
+        return bool(self.functions.impure) and any(param not in leaves for param in self.params)
+
+    def nodes_of_params(self) -> set[Node] | None:
+        """The nodes through which a compared parameter may get a gradient, if they are known."""
+        if self._leaves_are_copies:
+            return None
+        leaves = self.topology.leaves
+        shown = {leaves[param] for param in self.params if param in leaves}
+        return shown.union(self.functions.impure) if self.may_hide_params() else shown
 
     def isolate_tasks(self, tasks: Collection[int], *, always: bool) -> None:
         """If the losses are one vector and it has other entries than `tasks`, or `always`, keeps
@@ -113,7 +121,9 @@ class Graph:
             self._mask = TaskMask.find(vector)
 
     def masked_to(self, tasks: Collection[int]) -> contextlib.AbstractContextManager[object]:
-        return self._mask.keeping(tasks) if self._mask else contextlib.nullcontext()
+        if self._mask is None or list(tasks) == [EXTRA]:
+            return contextlib.nullcontext()
+        return self._mask.keeping([task for task in tasks if task != EXTRA])
 
     def gradients(
         self, seeds: Seeds, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
@@ -127,12 +137,7 @@ class Graph:
         return {leaf: row[leaf] for leaf in leaves if leaf in row}
 
     def run_pass(
-        self,
-        seeds: Seeds,
-        leaves: Sequence[Tensor],
-        retain_graph: bool,
-        create_graph: bool = False,
-        last_use_of: Iterable[Node] = (),
+        self, seeds: Seeds, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
     ) -> Row:
         """Goes no further than `leaves` need. The row also has any hidden gradients on the way."""
         if not (seeds and leaves):
@@ -141,7 +146,7 @@ class Graph:
         with self.masked_to(seeds):
             if not self.opaque:
                 return _grad(start, leaves, retain_graph, create_graph)
-            with self.functions.guarding(retain_graph, set(last_use_of)):
+            with self.functions.guarding(retain_graph):
                 return self._opaque_pass(start, leaves, retain_graph, create_graph)
 
     def _opaque_pass(
@@ -168,17 +173,27 @@ class Graph:
 
     def gradients_at(self, start: Start, tensors: Sequence[Tensor]) -> Row:
         """One pass that ends at `tensors`, which need not be leaves. It keeps the graph."""
+        found = self.gradients_at_edges(start, tensors, retain_graph=True)
+        row = {key: entry for key, entry in zip(tensors, found, strict=True) if entry is not None}
+        if self.opaque:
+            make_exclusive(row)
+        return row
+
+    def gradients_at_edges(
+        self, start: Start, ends: Sequence[Tensor | GradientEdge], retain_graph: bool
+    ) -> Sequence[Tensor | None]:
+        """Any hidden gradients on the way are noted, and dropped."""
         if not self.opaque:
-            return _grad(start, tensors, retain_graph=True)
+            return _gradients(start, ends, retain_graph)
         known = self.params + self.heads
         with (
             grads_set_aside(known),
             self._refusing_all_but(known, retain_graph=True),
-            self.functions.guarding(retain_graph=True),
+            self.functions.guarding(retain_graph),
         ):
-            row = _grad(start, tensors, retain_graph=True)
-        make_exclusive(row)
-        return row
+            found = _gradients(start, ends, retain_graph)
+            self.found_hidden_gradients |= any(leaf.grad is not None for leaf in known)
+        return found
 
     def free(self, tasks: Iterable[int]) -> None:
         """Frees the saved tensors of the nodes that no task after each of these needs."""
@@ -213,14 +228,23 @@ def unreached_params() -> ValueError:
 def _grad(
     start: Start, leaves: Sequence[Tensor], retain_graph: bool, create_graph: bool = False
 ) -> Row:
+    found = _gradients(start, leaves, retain_graph, create_graph)
+    return {leaf: entry for leaf, entry in zip(leaves, found, strict=True) if entry is not None}
+
+
+def _gradients(
+    start: Start,
+    ends: Sequence[Tensor | GradientEdge],
+    retain_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
     try:
-        found = private.autograd_grad(
-            start.outputs, leaves, start.grad_outputs, retain_graph, create_graph
+        return private.autograd_grad(
+            start.outputs, ends, start.grad_outputs, retain_graph, create_graph
         )
     except RuntimeError as error:
         _explain(error)
         raise
-    return {leaf: entry for leaf, entry in zip(leaves, found, strict=True) if entry is not None}
 
 
 def _backward(start: Start, retain_graph: bool) -> None:

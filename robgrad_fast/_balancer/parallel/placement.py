@@ -1,6 +1,6 @@
 """Where the parameters and their gradients live. This is the case of one process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ class Placement:
     frozen_checksum = 0
     #: The parameters whose gradients the balancer itself averages over the ranks.
     averaged_params: Sequence[Tensor] = ()
+    #: Gives the names under which a method keeps its state for `params`.
+    param_keys: Callable[[], dict[Tensor, str]]
 
     def __init__(
         self,
@@ -42,13 +44,16 @@ class Placement:
         self.modules = [] if model is None else list(model.modules())
         self._wrappers = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
 
-    def graph(self, losses: Sequence[Tensor | None], trusted: Trusted) -> Graph:
+    def graph(self, losses: Mapping[int, Tensor | None], trusted: Trusted) -> Graph:
         """The graph behind `losses`, once it is known to give the right gradients here."""
         model_params = None if self.model is None else self.model_params
         return Graph(losses, self.params, model_params, trusted, self._wrappers)
 
     def check_gram(self) -> None:
         """Raises if G would not be that of the losses' mean over the ranks."""
+
+    def check_whole_jacobian(self) -> None:
+        """Raises if a rank cannot hold all of J."""
 
     def reach(self, graph: Graph, amounts: Sequence[float], by_task: bool) -> Marks | None:
         """This rank's `Reach.marks` for `averaged_params`, if `graph` shows them."""

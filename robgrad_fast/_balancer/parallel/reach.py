@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._torch_private import function_of, saved
 from ..autograd.functions import traits_of
-from ..autograd.graph import Graph
+from ..autograd.graph import EXTRA, Graph
 
 Marks = NDArray[np.bool_]
 
@@ -60,7 +60,7 @@ def local_reach(
 ) -> Marks | None:
     """This rank's `Reach.marks`, or None if only the passes can tell. Without `by_task` it may
     mark more tasks than reach a leaf."""
-    if not _shows_its_gradients(graph) or any(map(_is_sparse, leaves)):
+    if EXTRA in graph.losses or not _shows_its_gradients(graph) or any(map(_is_sparse, leaves)):
         return None
     tasks = [task for task in graph.losses if present[task]]
     if by_task or len(tasks) < len(graph.losses):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch_private import sparse_parts
+from ..._torch_private import gradient_dtype, sparse_parts
 from ..._types import Direction
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns, Entries
@@ -82,12 +82,20 @@ class ScatteredColumns(Columns):
     def _spare_gradient(self, k: int) -> Tensor | None:
         return next(iter(self._column(k).values()))
 
+    def whole_rows(self) -> list[Row]:
+        return [self._gathered(row) for row in self.rows]
+
     def gradients(self, direction: Direction) -> Row:
         """Gathers the whole direction on every rank."""
         self.rows = []
+        return self._gathered(direction)
+
+    def _gathered(self, direction: Direction) -> Row:
         entries: Entries = [None] * len(self.leaves)
         for group in self._groups:
             shares = [share for k in group.buckets if (share := direction[k]) is not None]
+            if len(shares) < len(group.buckets):  # a row that does not reach these columns
+                continue
             lengths = [len(share) * self._ranks.size for share in shares]
             whole = torch.empty(sum(lengths), dtype=group.dtype, device=self._ranks.device)
             for share, out in zip(shares, whole.split(lengths), strict=False):
@@ -147,7 +155,7 @@ def _group(leaves: Sequence[Tensor], reached: list[list[bool]], touched: Row) ->
         if tasks := tuple(task for task, flag in enumerate(reached[k]) if flag):
             leaf = leaves[k]
             shape = (len(touched[leaf]), *leaf.shape[1:]) if leaf in touched else leaf.shape
-            dtype = (getattr(leaf, "grad_dtype", None) or leaf.dtype).to_real()
+            dtype = gradient_dtype(leaf).to_real()
             group = groups.setdefault((dtype, tasks), _Group(dtype, tasks, {}, []))
             group.shapes[k] = torch.Size((*shape, 2) if leaf.is_complex() else shape)
     return list(groups.values())

@@ -96,7 +96,7 @@ class HeldKind(StepKind):
             _captured[id(self._held.weights)] = self._held.weights
 
     def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:
-        if not self.has_state or finite is False:
+        if not (self.has_state and step.counts_as_step) or finite is False:
             return
         solved, device = not isinstance(step, HeldStep), record.weights.device
         weights, scheduler = self._held or Held.initial(len(record.tasks))
