@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ..._methods.base.gradients import WholeJacobian
+from ..._torch_private import gradient_dtype
 from ..inputs.micro_batch import MicroBatch
 from ..parallel.placement import Placement
 from .columns import Columns
@@ -23,7 +24,7 @@ def whole_jacobian(jacobian: Columns, batch: MicroBatch) -> WholeJacobian:
 def direction_columns(direction: Mapping[str, Tensor], placement: Placement) -> Columns:
     """With the direction as their one row, in the dtype that each `.grad` must have."""
     row = {
-        param: direction[key].to(getattr(param, "grad_dtype", None) or param.dtype)
+        param: direction[key].to(gradient_dtype(param))
         for key, param in _by_key(placement).items()
         if key in direction
     }
