@@ -95,7 +95,7 @@ def true_gram(model: Network, inputs: Tensor, labels: Tensor) -> Tensor:
 
 def product(losses: Tensor, params: list[Tensor], weights: Tensor, scale: float) -> Tensor:
     """Gw, formed as the matrix-free step forms it."""
-    graph = Graph(list(losses), params, None)
+    graph = Graph(dict(enumerate(losses)), params, None, trusted=False)
     traits = Traits(graph, losses.device)
     products = Products(graph, traits, range(TASKS), weights * scale, params)
     square = rf.gram([list(products.row.values())])[0, 0]

@@ -35,7 +35,7 @@ LOSSES = ["loss_1", "loss_2"]
 def evaluate(x: float, y: float) -> tuple[np.ndarray, np.ndarray]:
     """The two losses and their Jacobian. Task 2 is task 1 mirrored in x.
 
-    On y = 0 the slopes of both halves count, as with `clamp`, or the start (0, 0) would not move.
+    On y = 0 the slopes of both halves count, as published, or the start (0, 0) would not move.
     """
     gate, bend = math.tanh(y / 2), math.tanh(y)
     upper, lower, gate_slope = max(gate, 0), max(-gate, 0), (1 - gate**2) / 2

@@ -13,7 +13,8 @@ from experiments import toy
 
 def published_losses(point):
     x, y = point
-    c1, c2 = torch.tanh(y / 2).clamp(min=0), torch.tanh(-y / 2).clamp(min=0)
+    # As published, both have a slope on y = 0. From torch 2.14 on, `clamp` would give them none.
+    c1, c2 = torch.tanh(y / 2).where(y >= 0, 0), torch.tanh(-y / 2).where(y <= 0, 0)
     f1 = 6 + ((x + 7) / 2 - y.tanh()).abs().clamp(min=5e-6).log()
     f2 = 6 + ((x - 7) / 2 + y.tanh()).abs().clamp(min=5e-6).log()
     h1 = ((x - 7) ** 2 + 0.1 * (y + 8) ** 2) / 10 - 20
