@@ -349,4 +349,5 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
     read, defined = (set().union(*part) for part in zip(*names, strict=True))
     of_named_tuples, of_python = {"_replace", "_make", "_fields", "_asdict"}, {"_getframe"}
     of_lightning = {"_should_accumulate"}
-    assert read - defined <= of_named_tuples | of_python | of_lightning
+    of_transformers = {"_prepare_inputs", "_set_signature_columns_if_needed"}
+    assert read - defined <= of_named_tuples | of_python | of_lightning | of_transformers
