@@ -52,6 +52,10 @@ def diagnose(
         model: As for `Balancer`. Its buffers, such as running statistics, are then put back too.
         tasks: As for `Balancer`.
 
+    Returns:
+        An object with `tasks`, the (p,) `losses` and `norms`, the (p, p) `cosines`, `costs` in
+            plain steps by kind of step, and `plot()`, which returns a Matplotlib figure.
+
     Raises:
         FloatingPointError: If a loss or a gradient is not finite.
 
