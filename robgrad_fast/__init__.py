@@ -36,7 +36,7 @@ from ._warnings import BalancerWarning
 
 _pickles.register_old_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DWA",
