@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 from matplotlib.figure import Figure
 
+import robgrad_fast as rf
 from robgrad_fast import _C
 from robgrad_fast._timing import best_times
 from robgrad_fast._workload import floor, random_problem
@@ -17,7 +19,8 @@ from .shapes import SHAPES, Shape
 from .table import print_table
 
 Seconds = Mapping[str, float]
-PARTS = ("float32", "bfloat16", "qp", "scaling")
+PARTS = ("float32", "bfloat16", "gram", "tensors", "qp", "scaling")
+PRODUCT_SIZE = 2048  # of the square matrices whose product sets the arithmetic floor
 
 
 def step_row(name: str, shape: Shape, dtype: torch.dtype, seconds: Seconds) -> dict[str, object]:
@@ -60,6 +63,41 @@ def compare_bfloat16(shapes: Mapping[str, Shape], rounds: int) -> None:
         seconds = best_times(step_calls(*random_problem(*shape, torch.bfloat16)), rounds=rounds)
         rows.append(step_row(name, shape, torch.bfloat16, seconds))
     print_table("bfloat16", rows)
+
+
+def compare_gram(shapes: Mapping[str, Shape], rounds: int, product_size: int) -> None:
+    """The Gram pass reads J once, and makes p(p + 1)/2 × n multiply-adds."""
+    square = torch.randn(product_size, product_size)
+    product = partial(torch.mm, square, square, out=torch.empty_like(square))
+    celeba = shapes["CelebA"]
+    rows = []
+    for tasks, size in (shapes["QM9"], celeba, Shape(128, celeba.tasks * celeba.size // 128)):
+        J, _ = random_problem(tasks, size)
+        calls = {"gram": partial(rf.gram, J), "read": J.sum, "product": product}
+        seconds = best_times(calls, rounds=rounds)
+        arithmetic = seconds["product"] * tasks * (tasks + 1) / 2 * size / product_size**3
+        rows.append(
+            {
+                "p × n": f"{tasks} × {size:,}",
+                "memory floor, ms": seconds["read"] * 1e3,
+                "arithmetic floor, ms": arithmetic * 1e3,
+                "Gram, ms": seconds["gram"] * 1e3,
+                "× the larger floor": seconds["gram"] / max(seconds["read"], arithmetic),
+            }
+        )
+    print_table("The Gram pass, float32", rows)
+
+
+def measure_tensors(rounds: int) -> None:
+    """On tensors so small that nearly all of the difference from a dense J is their handling."""
+    rows = []
+    for tasks in (2, 11, 40):
+        J, losses = random_problem(tasks, 64 * TENSORS)
+        calls = {"dense": step_calls(J, losses)["step"]} | per_parameter_call(J, losses)
+        seconds = best_times(calls, rounds=rounds)
+        added = seconds["per parameter"] - seconds["dense"]
+        rows.append({"p": tasks, "µs": added / ((tasks + 1) * TENSORS) * 1e6})
+    print_table(f"One tensor of J or out=, with {TENSORS} in a row", rows)
 
 
 def compare_qp(rounds: int) -> None:
@@ -121,6 +159,10 @@ def main() -> None:
         print(f"Plot: {options.plot}")
     if "bfloat16" in options.only:
         compare_bfloat16(shapes, rounds)
+    if "gram" in options.only:
+        compare_gram(shapes, rounds, 64 if options.quick else PRODUCT_SIZE)
+    if "tensors" in options.only:
+        measure_tensors(rounds)
     if "qp" in options.only:
         compare_qp(rounds)
     if "scaling" in options.only:

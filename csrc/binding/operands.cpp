@@ -62,11 +62,11 @@ void Operands::read_dense(py::handle gradients) {
   tensors_.reserve(jacobian_.tasks);
   for (int task = 0; task < jacobian_.tasks; ++task) {
     Tensor& row = tensors_.emplace_back(matrix);
-    row.size = matrix.shape[1];
-    if (row.size > 0) row.data += task * matrix.strides[0] * item_size(matrix.dtype);
+    if (matrix.size > 0) row.data += task * matrix.strides[0] * item_size(matrix.dtype);
     row.dims = 1;
     ++row.shape;
     ++row.strides;
+    row.measure();
     jacobian_.blocks[0].tasks.push_back(task);
   }
   lay_out(0, 0);
@@ -86,6 +86,7 @@ void Operands::read_per_parameter(py::handle gradients) {
   const size_t parameters = rows[0].size();
   if (parameters == 0) throw py::value_error("J has no parameters: its rows are empty");
   jacobian_.blocks.resize(parameters);
+  models_.reserve(parameters);
   tensors_.reserve(parameters * jacobian_.tasks);
   inputs_.reserve(parameters * jacobian_.tasks);
   for (size_t k = 0; k < parameters; ++k) {
@@ -137,7 +138,7 @@ py::object Operands::allocate(size_t block) const {
 
 Tensor Operands::read_output(size_t index, py::handle object, Name name) {
   Tensor output = reader_.read(object, name);
-  if (!output.object.is(object) || object.attr("requires_grad").cast<bool>()) {
+  if (!output.object.is(object) || object.attr(torch().requires_grad).cast<bool>()) {
     throw py::value_error(name.str() + " cannot be written: it requires grad or is a negated view");
   }
   if (!tensors_.empty()) check_device(output, tensors_[0]);
@@ -180,7 +181,7 @@ py::object Operands::direction(py::handle out) {
     prefer_huge_pages(read_output(k, direction[k], {"direction"}));
   }
   // Autograd must learn of the write, in case it has saved one of these tensors.
-  for (const Tensor& output : given) torch().increment_version(output.object);
+  for (const Tensor& output : given) call(torch().increment_version, output.object);
   return dense_ ? py::object(direction[0]) : py::object(direction);
 }
 

@@ -14,10 +14,8 @@ struct Range {
 
 Range range_of(const Placed& placed) {
   const Tensor& tensor = *placed.tensor;
-  int64_t last = 0;
-  for (int dim = 0; dim < tensor.dims; ++dim) last += (tensor.shape[dim] - 1) * tensor.strides[dim];
   const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
-  return {begin, begin + (last + 1) * item_size(tensor.dtype), placed};
+  return {begin, begin + tensor.extent, placed};
 }
 
 // True if each stride steps over everything that the narrower ones reach.
@@ -55,6 +53,16 @@ void check_pair(const Range& output, const Range& other) {
                         "that are summed into it");
 }
 
+// std::upper_bound without its branches, which scattered addresses make unpredictable.
+size_t count_at_most(const std::vector<uintptr_t>& sorted, uintptr_t value) {
+  if (sorted.empty()) return 0;
+  size_t first = 0;
+  for (size_t count = sorted.size(); count > 1; count -= count / 2) {
+    first += sorted[first + count / 2 - 1] <= value ? count / 2 : 0;
+  }
+  return first + (sorted[first] <= value);
+}
+
 }  // namespace
 
 void check_overlap(const std::vector<Placed>& outputs, const std::vector<Placed>& inputs) {
@@ -75,7 +83,7 @@ void check_overlap(const std::vector<Placed>& outputs, const std::vector<Placed>
   }
 
   const auto check = [&](const Range& other) {
-    size_t i = std::upper_bound(reach.begin(), reach.end(), other.begin) - reach.begin();
+    size_t i = count_at_most(reach, other.begin);
     for (; i < ranges.size() && ranges[i].begin < other.end; ++i) check_pair(ranges[i], other);
   };
   for (const Range& range : ranges) check(range);

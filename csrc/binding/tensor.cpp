@@ -41,20 +41,28 @@ std::string text(py::handle object) { return py::str(object); }
 const Torch& torch() {
   if (!loaded_torch) {
     const py::module_ module = py::module_::import("torch");
+    const py::object nothing = module.attr("empty")(0, py::arg("dtype") = module.attr("float64"),
+                                                    py::arg("device") = "cpu");
     loaded_torch = new Torch{
         module.attr("Tensor"),
         module.attr("strided"),
-        module.attr("empty"),
         module.attr("empty_like"),
         module.attr("autograd").attr("graph").attr("increment_version"),
         module.attr("get_num_threads"),
         module.attr("Tensor").attr("is_neg"),
         {module.attr("float32"), module.attr("float64"), module.attr("bfloat16"),
          module.attr("float16")},
-        module.attr("device")("cpu"),
+        py::module_::import("sys").attr("intern")("requires_grad"),
+        nothing.attr("new_empty"),
     };
   }
   return *loaded_torch;
+}
+
+py::object call(py::handle function, py::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 void use_exchange_api(bool enabled) {
@@ -73,6 +81,16 @@ std::string Name::str() const {
     if (index >= 0) name += "[" + std::to_string(index) + "]";
   }
   return name;
+}
+
+void Tensor::measure() {
+  size = 1;
+  int64_t last = 0;
+  for (int dim = 0; dim < dims; ++dim) {
+    size *= shape[dim];
+    last += (shape[dim] - 1) * strides[dim];
+  }
+  extent = (last + 1) * item_size(dtype);
 }
 
 bool Tensor::same_shape(const Tensor& other) const {
@@ -170,10 +188,10 @@ Tensor TensorReader::read(py::handle object, Name name) {
   tensor.object = py::reinterpret_borrow<py::object>(object);
   tensor.name = name;
   // A lazily negated view, such as z.conj().imag, keeps the opposite values in memory.
-  if (torch().is_neg(object).is(py::handle(Py_True))) tensor.object = object.attr("resolve_neg")();
+  if (call(torch().is_neg, object).is(py::handle(Py_True)))
+    tensor.object = object.attr("resolve_neg")();
   if (!read_exchanged(tensor)) read_attributes(tensor);
-  tensor.size =
-      std::accumulate(tensor.shape, tensor.shape + tensor.dims, int64_t{1}, std::multiplies<>());
+  tensor.measure();
   // A view of freed or absent storage has its offset for an address.
   constexpr uintptr_t kLowAddress = uintptr_t{1} << 36;
   const auto address = reinterpret_cast<uintptr_t>(tensor.data);

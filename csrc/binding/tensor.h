@@ -33,7 +33,10 @@ struct Tensor {
   const int64_t* shape;
   const int64_t* strides;
   int64_t size;
+  int64_t extent;  // from the first element to past the last, in bytes
 
+  // Works out `size` and `extent`.
+  void measure();
   bool same_shape(const Tensor& other) const;
   bool same_strides(const Tensor& other) const;
   // The dimensions from the widest stride to the narrowest.
@@ -58,12 +61,16 @@ class TensorReader {
 
 // What the binding calls in torch, looked up once.
 struct Torch {
-  py::object tensor_type, strided, empty, empty_like, increment_version, get_num_threads, is_neg;
-  py::object dtypes[4];  // in the order of Dtype
-  py::object cpu;
+  py::object tensor_type, strided, empty_like, increment_version, get_num_threads, is_neg;
+  py::object dtypes[4];      // in the order of Dtype
+  py::object requires_grad;  // the name, interned
+  py::object new_float64;    // torch.empty for float64 on the CPU, in half its time
 };
 
 const Torch& torch();
+
+// function(argument), without the tuple that pybind11 would build for each of J's tensors.
+py::object call(py::handle function, py::handle argument);
 
 // Lets the tests take the path that older torch versions take.
 void use_exchange_api(bool enabled);

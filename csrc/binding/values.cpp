@@ -29,11 +29,8 @@ std::vector<double> read_values(py::handle object, Name name, const std::vector<
 }
 
 py::object to_tensor(const std::vector<double>& values, const std::vector<int64_t>& shape) {
-  const py::object& float64 = torch().dtypes[static_cast<int>(Dtype::float64)];
   TensorReader reader;
-  const Tensor tensor =
-      reader.read(torch().empty(shape, py::arg("dtype") = float64, py::arg("device") = torch().cpu),
-                  {"result"});
+  const Tensor tensor = reader.read(call(torch().new_float64, py::cast(shape)), {"result"});
   std::copy(values.begin(), values.end(), reinterpret_cast<double*>(tensor.data));
   return tensor.object;
 }

@@ -27,6 +27,8 @@ namespace robgrad {
 // Storage only: arithmetic on these is done in float32.
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+// bfloat16, for an instruction that multiplies two of them in each lane without widening them.
+enum class PairedBFloat16 : uint16_t {};
 
 // The kernels walk a row in chunks of at most this many bytes, once widened. For 40 rows on Zen 4,
 // the Gram pass took 54 ms with 2 KB, 49 ms with 4 KB, and 46 ms with 8 or 16 KB.
@@ -68,7 +70,7 @@ class Scratch {
   char* chunks_;
 };
 
-// The upper triangle of a p x p sum. `carry` keeps what float64 input would lose to rounding.
+// The lower triangle of a p x p sum. `carry` keeps what float64 input would lose to rounding.
 struct GramSums {
   int tasks;
   double* total;
@@ -87,7 +89,7 @@ struct Isa {
   void (*combine)(const Span&, const CombineOptions&, Scratch&);
 };
 
-extern const Isa kAvx512, kAvx2, kNeon, kBaseline;
+extern const Isa kAvx512BFloat16, kAvx512, kAvx2, kNeon, kBaseline;
 
 // Those that this processor can run, fastest first.
 const std::vector<const Isa*>& supported_isas();

@@ -38,11 +38,24 @@ void stream(void* to, Floats values) { _mm512_stream_ps(static_cast<float*>(to),
 
 void finish_streaming() { _mm_sfence(); }
 
+Words load(const PairedBFloat16* from) { return read<Words>(from); }
+
+// In assembly, so that this file needs no second target and no compiler that knows the intrinsic.
+ROBGRAD_INLINE void multiply_add(Floats& sums, Words left, Words right) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+}
+
 #include "loops.inl"
+
+void add_gram_with_pairs(const Span& span, const GramSums& sums, Scratch& scratch) {
+  if (span.block.dtype != Dtype::bfloat16) return add_gram(span, sums, scratch);
+  add_gram_as<PairedBFloat16>(span, sums, scratch);
+}
 
 }  // namespace
 
 const Isa kAvx512{"avx512", add_gram, combine};
+const Isa kAvx512BFloat16{"avx512-bf16", add_gram_with_pairs, combine};
 
 }  // namespace robgrad
 

@@ -19,6 +19,9 @@ constexpr int64_t kLeastJob = 1 << 17;
 constexpr int64_t kMostJobs = 256;
 // Each Gram job has its own p x p sum. Together they hold at most this many values.
 constexpr int64_t kMostSums = 1 << 23;
+// Clearing and adding up a job's sum costs as much as hundreds of columns of its work. So beyond a
+// few jobs, there is one for this many columns.
+constexpr int64_t kGramJobColumns = 1 << 14, kFewJobs = 8;
 // A direction this large would not stay in cache, so its stores go around it.
 constexpr int64_t kUncachedBytes = 8 << 20;
 
@@ -105,7 +108,10 @@ void gram(const Jacobian& jacobian, int threads, double* result) {
                   [](const Block& block) { return block.dtype == Dtype::float64; });
   // A spare cache line keeps two threads' sums apart.
   const int64_t pitch = entries + 8, layers = carries ? 2 : 1;
-  const Jobs jobs(jacobian, std::min(kMostJobs, kMostSums / (layers * entries)));
+  int64_t columns = 0;
+  for (const Block& block : jacobian.blocks) columns += block.size;
+  const int64_t worthwhile = std::clamp(columns / kGramJobColumns, kFewJobs, kMostJobs);
+  const Jobs jobs(jacobian, std::min(worthwhile, kMostSums / (layers * entries)));
   std::vector<double> sums(jobs.count() * layers * pitch);
   jobs.run(threads, false, [&](int64_t job, const Span& span, Scratch& scratch) {
     double* total = sums.data() + job * layers * pitch;
@@ -114,10 +120,12 @@ void gram(const Jacobian& jacobian, int threads, double* result) {
 
   std::fill_n(result, entries, 0.0);
   for (int64_t layer = 0; layer < jobs.count() * layers; ++layer) {
-    for (int64_t at = 0; at < entries; ++at) result[at] += sums[layer * pitch + at];
+    for (int i = 0; i < tasks; ++i) {
+      for (int at = i * tasks; at <= i * tasks + i; ++at) result[at] += sums[layer * pitch + at];
+    }
   }
   for (int i = 0; i < tasks; ++i) {
-    for (int j = 0; j < i; ++j) result[i * tasks + j] = result[j * tasks + i];
+    for (int j = 0; j < i; ++j) result[j * tasks + i] = result[i * tasks + j];
   }
 }
 

@@ -35,6 +35,10 @@ using Vector = typename VectorOf<Real<T>, kVectorBytes>::type;
 template <class T>
 constexpr int kLanes = sizeof(Vector<T>) / sizeof(Real<T>);
 
+// The elements of a row that one multiply-add takes.
+template <class T>
+constexpr int kStep = kLanes<T> * (std::is_same_v<T, PairedBFloat16> ? 2 : 1);
+
 using Floats = Vector<float>;
 using Words = VectorOf<uint32_t, kVectorBytes>::type;
 
@@ -56,16 +60,43 @@ ROBGRAD_INLINE To bit_cast(From value) {
   return read<To>(&value);
 }
 
+template <class Lanes>
+ROBGRAD_INLINE void multiply_add(Lanes& sums, Lanes left, Lanes right) {
+  sums += left * right;
+}
+
+// Halves a vector by adding its halves, until it has kBytes.
+template <class Lane, int kBytes, class Lanes>
+ROBGRAD_INLINE auto fold(Lanes values) {
+  if constexpr (sizeof(Lanes) == kBytes) {
+    return values;
+  } else {
+    typename VectorOf<Lane, sizeof(Lanes) / 2>::type halves[2];
+    write(halves, values);
+    return fold<Lane, kBytes>(halves[0] + halves[1]);
+  }
+}
+
 template <class Lane, class Lanes>
 ROBGRAD_INLINE Lane sum_lanes(Lanes values) {
   if constexpr (sizeof(Lanes) == sizeof(Lane)) {
     return bit_cast<Lane>(values);
-  } else if constexpr (sizeof(Lanes) == 2 * sizeof(Lane)) {
-    return values[0] + values[1];
   } else {
-    using Half = typename VectorOf<Lane, sizeof(Lanes) / 2>::type;
-    Half halves[2];
-    write(halves, values);
-    return sum_lanes<Lane>(halves[0] + halves[1]);
+    const auto pair = fold<Lane, 2 * sizeof(Lane)>(values);
+    return pair[0] + pair[1];
   }
+}
+
+// Adds the sums of four vectors' lanes to four totals, in a third of sum_lanes's instructions.
+template <class Lanes>
+ROBGRAD_INLINE void add_lane_sums(double* totals, Lanes first, Lanes second, Lanes third,
+                                  Lanes fourth) {
+  using Four = decltype(fold<float, 16>(first));
+  const Four a = fold<float, 16>(first), b = fold<float, 16>(second);
+  const Four c = fold<float, 16>(third), d = fold<float, 16>(fourth);
+  const Four ab = Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]};
+  const Four cd = Four{c[0], d[0], c[1], d[1]} + Four{c[2], d[2], c[3], d[3]};
+  const Four sums = Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]};
+  ROBGRAD_UNROLL
+  for (int k = 0; k < 4; ++k) totals[k] += sums[k];
 }

@@ -1,5 +1,7 @@
 """The C++ kernels. Each function is one call into the compiled module."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -45,6 +47,19 @@ class CpuBackend(Backend):
     def auto_robgrad(self, J: Jacobian, problem: AutoProblem, out: Out) -> AutoResult:
         direction, solution, gram = _C.auto_robgrad(J, problem, out)
         return AutoResult(direction, AutoSolution(*solution), gram)
+
+    def quick_robgrad(
+        self, J: Tensor, losses: object, previous: object, alpha: object, beta: object, out: Out
+    ) -> RobGradResult | None:
+        """Leaves the tensors to the module's checks: on a small J, Python's rival the step."""
+        if not (isinstance(alpha, (float, int)) and isinstance(beta, (float, int))):
+            return None
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf and type(losses) is Tensor):
+            return None
+        try:
+            return RobGradResult(*_C.robgrad(J, losses, previous, alpha, beta, None, out))
+        except (TypeError, ValueError):  # nothing is written yet, and `robgrad` says more
+            return None
 
     def robgrad(self, J: Jacobian, problem: SimplexProblem, out: Out) -> RobGradResult:
         losses, previous, alpha, beta, scales = problem

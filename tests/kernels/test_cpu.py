@@ -51,6 +51,27 @@ def test_a_direction_too_large_for_the_cache(isa, dtype, offset):
     assert torch.equal(rf.combine(J, weights, out=out), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("absent", [(), (1,), (2, 9), (0, 5, 6, 16)], ids=str)
+def test_a_tile_of_rows_with_a_task_missing_between_them(isa, dtype, absent):
+    J = [
+        [torch.randn(4099).to(dtype), None if task in absent else torch.randn(2500).to(dtype)]
+        for task in range(17)
+    ]
+    assert_gram(rf.gram(J), J)
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_an_overlap_is_found_at_any_place_among_the_outputs(count):
+    out = list(torch.zeros(count + 1, 8)[:count, :4])
+    for target in out:
+        second = [torch.ones(4) for _ in out]
+        second[0] = target.as_strided((4,), (1,), target.storage_offset() + 3)
+        with pytest.raises(ValueError, match=r"overlaps J\[1\]\[0\]"):
+            rf.combine([[torch.ones(4) for _ in out], second], [1.0, 1.0], out=out)
+    assert not any(map(torch.any, out))
+
+
 def test_a_row_longer_than_2_to_the_31():
     row = torch.full((1,), 0.5, dtype=torch.bfloat16).expand(1, 2**31 + 9)
     assert rf.gram(row).item() == (2**31 + 9) / 4
