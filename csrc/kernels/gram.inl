@@ -113,7 +113,7 @@ void add_tile(Chunk& chunk, int row, int column) {
         const auto values = kDiagonal ? held[i % kColumns] : load(left[i] + at);
         ROBGRAD_UNROLL
         for (int j = kDiagonal ? i : 0; j < kColumns; ++j) {
-          multiply_add(products[i][j], values, held[j]);
+          products[i][j] = multiply_add(products[i][j], values, held[j]);
         }
       }
     }

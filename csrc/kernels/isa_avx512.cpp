@@ -41,8 +41,9 @@ void finish_streaming() { _mm_sfence(); }
 Words load(const PairedBFloat16* from) { return read<Words>(from); }
 
 // In assembly, so that this file needs no second target and no compiler that knows the intrinsic.
-ROBGRAD_INLINE void multiply_add(Floats& sums, Words left, Words right) {
+ROBGRAD_INLINE Floats multiply_add(Floats sums, Words left, Words right) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+  return sums;
 }
 
 #include "loops.inl"

@@ -61,8 +61,8 @@ ROBGRAD_INLINE To bit_cast(From value) {
 }
 
 template <class Lanes>
-ROBGRAD_INLINE void multiply_add(Lanes& sums, Lanes left, Lanes right) {
-  sums += left * right;
+ROBGRAD_INLINE Lanes multiply_add(Lanes sums, Lanes left, Lanes right) {
+  return sums + left * right;
 }
 
 // Halves a vector by adding its halves, until it has kBytes.
