@@ -4,21 +4,32 @@ theme:
   font: false
 nav:
   - Overview: index.md
-  - Guide: guide.md
-  - AutoRobGrad: auto.md
-  - Training set-ups: training.md
-  - Groups of examples: groups.md
-  - Hugging Face: hugging_face.md
-  - Will balancing help?: diagnose.md
-  - Methods: methods.md
-  - Many tasks: many_tasks.md
-  - Kernels: kernels.md
-  - GPUs: gpu.md
-  - Performance: performance.md
-  - Scoreboard: scoreboard.md
-  - Results: results.md
-  - API reference: api.md
-  - Development: development.md
+  - Start:
+      - tutorial.md
+      - recipes.md
+      - diagnose.md
+      - migration.md
+  - Training:
+      - training.md
+      - distributed.md
+      - hugging_face.md
+      - lightning.md
+      - gpu.md
+  - Cheaper steps:
+      - many_tasks.md
+      - groups.md
+  - Reference:
+      - methods.md
+      - auto.md
+      - constraints.md
+      - kernels.md
+      - api.md
+      - glossary.md
+  - Measurements:
+      - scoreboard.md
+      - performance.md
+      - results.md
+  - development.md
 validation:
   anchors: warn
   omitted_files: warn
