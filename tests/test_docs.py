@@ -1,17 +1,36 @@
-"""The manual's code samples run, and its API reference is whole."""
+"""The manual's code samples run, and its API reference is whole and true."""
 
+import functools
+import inspect
+import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import robgrad_fast as rf
+from tests.versions import needs_fsdp2
 
 ROOT = Path(__file__).parents[1]
-# A fragment that cannot run alone is marked `py`.
+# A fragment that cannot run alone is marked `py`, and has a test of its own.
+FRAGMENT = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = {page.name: page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md"))}
+API_ROW = re.compile(r"^\| `([\w.]+)(\(.*?\))?` \|", re.MULTILINE)
+API_TABLES = re.findall(r"^\| Name \| Purpose \|\n(.*?)\n\n", PAGES["api.md"], re.M | re.S)
+API = dict(API_ROW.findall("\n".join(API_TABLES)))
+INTEGRATIONS = ("lightning", "torchjd", "transformers")
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.heads = torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.heads(self.trunk(x)).unbind(1)
 
 
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if SAMPLE.search(text)])
@@ -26,14 +45,6 @@ def test_a_pages_samples_run_in_order(name, monkeypatch, tmp_path):
 
 
 def test_the_readmes_change_trains_a_model():
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.trunk, self.heads = torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)
-
-        def forward(self, x):
-            return self.heads(self.trunk(x)).unbind(1)
-
     torch.manual_seed(0)
     model, x = Model(), torch.randn(32, 4)
     namespace = {
@@ -48,6 +59,58 @@ def test_the_readmes_change_trains_a_model():
     assert max(namespace["losses"]) < 1e-3
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=needs_fsdp2)])
+def test_the_distributed_fragments_give_a_balancer_that_steps(sharded):
+    namespace = {"rf": rf, "model": Model()}
+    if sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+        namespace["fully_shard"] = functools.partial(fully_shard, mesh=mesh)
+    else:
+        namespace["DistributedDataParallel"] = torch.nn.parallel.DistributedDataParallel
+    exec(FRAGMENT.findall(PAGES["distributed.md"])[sharded], namespace)
+    model = namespace["model"]
+    namespace["balancer"].backward([out.square().mean() for out in model(torch.randn(32, 4))])
+    assert all(param.grad is not None for param in model.parameters())
+
+
+def resolve(name):
+    package = "robgrad_fast.integrations" if name.startswith(INTEGRATIONS) else "robgrad_fast"
+    return pkgutil.resolve_name(f"{package}.{name}")
+
+
 def test_the_api_reference_has_every_public_name():
-    listed = re.findall(r"^::: robgrad_fast\.(\w+)", PAGES["api.md"], re.MULTILINE)
-    assert set(listed) - {"integrations"} == set(rf.__all__)
+    public = set(rf.__all__) - {"metrics", "schedules"}
+    for module in ("metrics", "schedules", *INTEGRATIONS):
+        public |= {f"{module}.{name}" for name in resolve(module).__all__}
+    for owner in ("Balancer", "Method"):
+        public |= {f"{owner}.{name}" for name in dir(resolve(owner)) if name[0] != "_"}
+    assert public <= set(API)
+    assert {name for name in API if "." not in name} <= public
+
+
+@pytest.mark.parametrize("name", API)
+def test_the_api_reference_has_the_real_signature(name):
+    target = resolve(name)
+    if not API[name]:
+        assert not inspect.isroutine(target)
+        assert not inspect.isclass(target) or "__init__" not in vars(target)
+        return
+    parameters = inspect.signature(target).parameters.values()
+    bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
+    assert API[name] == str(inspect.Signature(bare)).replace("'", '"')
+
+
+def test_the_methods_page_has_every_method():
+    classes = [name for name in rf.__all__ if inspect.isclass(getattr(rf, name))]
+    methods = {name for name in classes if issubclass(getattr(rf, name), rf.Method)}
+    assert methods - set(re.findall(r"`(\w+)", PAGES["methods.md"])) <= {"Method"}
