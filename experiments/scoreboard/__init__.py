@@ -100,4 +100,5 @@ def main() -> None:
         times = pd.concat(time_steps(runner, sets, name) for name in ENTRIES)
     finally:
         torch.set_flush_denormal(False)
-    runner.report(report.plot(runs), report.table(runs, times))
+    tables = [report.by_problem(runs, times, measure) for measure in report.MEASURES]
+    runner.report(report.plot(runs, times), report.summary(runs, times), *tables)

@@ -1,62 +1,87 @@
-"""The scoreboard's table and plot."""
+"""The scoreboard's tables and plot. Every result is relative to the plain mean's."""
+
+import textwrap
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import LogNorm
+from adjustText import adjust_text
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 from .training import PLAIN
 
-MEASURES = {"test_error": "geometric mean of the tasks' errors", "test_worst": "worst task's loss"}
+MEASURES = {"test_error": "Tasks' errors", "test_worst": "Worst task's loss"}
+HELD_OUT = " *"
+HIGHEST_PLOTTED = 2.2
+
+
+class Results(NamedTuple):
+    """One measure, with a row for each method and a column for each problem that has it."""
+
+    plain: pd.Series
+    ratios: pd.DataFrame
+    better: pd.DataFrame  # the method's worst seed beats the plain mean's best
+    worse: pd.DataFrame
 
 
 def geometric_mean(values: pd.Series) -> float:
     return float(np.exp(np.log(values).mean()))
 
 
-def over_seeds(runs: pd.DataFrame, measure: str, statistic: object) -> pd.DataFrame:
-    """A row for each problem that has the measure, and a column for each method."""
+def _over_seeds(runs: pd.DataFrame, measure: str, statistic: object) -> pd.DataFrame:
+    labels = runs.problem + np.where(runs.held_out, HELD_OUT, "")
+    grid = runs.groupby([runs.method, labels])[measure].agg(statistic).unstack()
+    return grid.loc[runs.method.unique(), labels.unique()]
+
+
+def _results(runs: pd.DataFrame, measure: str) -> Results:
     if measure == "test_worst":
         runs = runs[runs.shared_unit]
-    labels = runs.problem + np.where(runs.held_out, " (held out)", "")
-    grid = runs.groupby([labels, runs.method])[measure].agg(statistic).unstack()
-    return grid.loc[labels.unique(), runs.method.unique()]
+    means, lowest, highest = (_over_seeds(runs, measure, f) for f in (geometric_mean, "min", "max"))
+    plain = means.loc[PLAIN]
+    return Results(plain, means / plain, highest < lowest.loc[PLAIN], lowest > highest.loc[PLAIN])
 
 
-def relative(grid: pd.DataFrame) -> pd.DataFrame:
-    return grid.div(grid[PLAIN], axis=0)
+def _milliseconds(runs: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
+    timed = runs[["problem", "method", "held_out"]].merge(times[["problem", "method", "step_ms"]])
+    return _over_seeds(timed, "step_ms", "min")
 
 
-def table(runs: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
-    """Each result over the plain mean's, and in brackets the step's cost over the plain step's.
-
-    ↓ marks a method whose worst seed beats the plain mean's best, and ↑ the reverse.
-    """
-    fastest = times.groupby(["problem", "method"], as_index=False).step_ms.min()
-    runs = runs.drop(columns="step_ms", errors="ignore").merge(fastest)
-    return pd.concat(_section(runs, measure) for measure in MEASURES)
+def _cost(runs: pd.DataFrame, times: pd.DataFrame) -> pd.Series:
+    milliseconds = _milliseconds(runs, times)
+    return (milliseconds / milliseconds.loc[PLAIN]).agg(geometric_mean, axis=1)
 
 
-def _section(runs: pd.DataFrame, measure: str) -> pd.DataFrame:
-    means, lowest, highest = (over_seeds(runs, measure, f) for f in (geometric_mean, "min", "max"))
-    milliseconds, rates = (over_seeds(runs, x, "min").loc[means.index] for x in ("step_ms", "rate"))
-    ratios, costs = relative(means), relative(milliseconds)
-    better, worse = highest.lt(lowest[PLAIN], axis=0), lowest.gt(highest[PLAIN], axis=0)
-    marks = np.select([better, worse], ["↓", "↑"], "")
-    cells = ratios.map(_short) + marks + costs.map(" ({:.1f}×)".format)
-    cells[PLAIN] = means[PLAIN].map("{:.3g}".format) + milliseconds[PLAIN].map(
+def summary(runs: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
+    """A row for each method, from the best mean rank by the tasks' errors to the worst."""
+    columns = {"Cost": _cost(runs, times).map("{:.1f}×".format)}
+    for measure, title in MEASURES.items():
+        _, ratios, better, worse = _results(runs, measure)
+        ranks = ratios.rank()
+        held_out = ranks.loc[:, ranks.columns.str.endswith(HELD_OUT)]
+        columns |= {
+            title: ratios.agg(geometric_mean, axis=1).map(_short),
+            f"{title}: ↓, ↑": better.sum(axis=1).map("{}, ".format) + worse.sum(axis=1).map(str),
+            f"{title}: rank (held out)": ranks.mean(axis=1).map("{:.1f}".format)
+            + held_out.mean(axis=1).map(" ({:.1f})".format),
+        }
+    order = _results(runs, "test_error").ratios.rank().mean(axis=1).sort_values().index
+    return pd.DataFrame(columns).loc[order].rename_axis("Method")
+
+
+def by_problem(runs: pd.DataFrame, times: pd.DataFrame, measure: str) -> pd.DataFrame:
+    """In brackets is the step's cost. The plain mean's row has its own values, and not ratios."""
+    plain, ratios, better, worse = _results(runs, measure)
+    milliseconds = _milliseconds(runs, times)[ratios.columns]
+    cells = ratios.map(_short) + np.select([better, worse], ["↓", "↑"], "")
+    cells += (milliseconds / milliseconds.loc[PLAIN]).map(" ({:.1f}×)".format)
+    cells.loc[PLAIN] = plain.map("{:.3g}".format) + milliseconds.loc[PLAIN].map(
         " ({:.1f} ms)".format
     )
-    cells.insert(0, "rate", rates[PLAIN].map("{:g}".format))
-
-    held_out = means.index.str.endswith("(held out)")
-    summary = {
-        "geometric mean": ratios.agg(geometric_mean).map(_short),
-        "mean rank": means.rank(axis=1).mean().map("{:.1f}".format),
-        "mean rank, held out": means[held_out].rank(axis=1).mean().map("{:.1f}".format),
-    }
-    heading = pd.DataFrame(index=[f"**{MEASURES[measure]}**"], columns=cells.columns)
-    return pd.concat([heading, cells, pd.DataFrame(summary).T]).fillna("")
+    cells.loc["learning rate"] = _over_seeds(runs, "rate", "min").loc[PLAIN].map("{:g}".format)
+    return cells.rename_axis(MEASURES[measure])
 
 
 def _short(ratio: float) -> str:
@@ -65,19 +90,31 @@ def _short(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 10 else f"{ratio:.2g}"
 
 
-def plot(runs: pd.DataFrame) -> Figure:
-    grids = [relative(over_seeds(runs, x, geometric_mean)).drop(columns=PLAIN) for x in MEASURES]
-    figure = Figure(figsize=(3 + 0.6 * grids[0].shape[1], 9), layout="constrained")
-    panels = figure.subplots(2, sharex=True, height_ratios=[len(grid) for grid in grids])
-    for axes, grid, title in zip(panels, grids, MEASURES.values(), strict=True):
-        colours = {"cmap": "RdBu_r", "norm": LogNorm(1 / 3, 3), "aspect": "auto"}
-        image = axes.imshow(grid.fillna(np.inf).clip(0.4, 2.5), **colours)
-        for (row, column), ratio in np.ndenumerate(grid):
-            colour = "black" if 0.5 < ratio < 2 else "white"
-            axes.text(column, row, _short(ratio), ha="center", va="center", size=8, color=colour)
-        axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
-        axes.set_yticks(range(len(grid)), grid.index)
-        axes.set_title(f"{title} on the test set ÷ the plain mean's", size=10)
-    bar = figure.colorbar(image, ax=panels, ticks=[0.5, 1, 2], format="{x:g}", shrink=0.4)
-    bar.minorticks_off()
+def plot(runs: pd.DataFrame, times: pd.DataFrame) -> Figure:
+    figure, cost = Figure(figsize=(11, 5.5)), _cost(runs, times)
+    figure.subplots_adjust(left=0.06, right=0.99, top=0.94, bottom=0.2, wspace=0.14)
+    for axes, (measure, title) in zip(figure.subplots(1, 2), MEASURES.items(), strict=True):
+        axes.set_title(f"{title} ÷ the plain mean's (lower is better)", size=10)
+        _scatter(axes, cost, _results(runs, measure).ratios.agg(geometric_mean, axis=1))
     return figure
+
+
+def _scatter(axes: Axes, cost: pd.Series, quality: pd.Series) -> None:
+    shown = quality <= HIGHEST_PLOTTED
+    cost, omitted, quality = cost[shown], quality.index[~shown], quality[shown]
+    colours = np.where(quality.index.str.startswith("Auto"), "tab:red", "dimgray")
+    axes.axhline(1, color="lightgray", zorder=0)
+    axes.scatter(cost, quality, c=colours, s=22)
+    axes.set(yscale="log", xlabel="Cost of a step, in plain steps")
+    axes.margins(0.12, 0.08)
+    ticks = [tick for tick in (0.5, 0.7, 1, 1.4, 2) if tick >= 0.9 * quality.min()]
+    axes.set_yticks(ticks, map("{:g}".format, ticks))
+    axes.yaxis.set_minor_locator(NullLocator())
+    labels = [
+        axes.text(cost[method], quality[method], method, size=8, color=colour)
+        for method, colour in zip(quality.index, colours, strict=True)
+    ]
+    adjust_text(labels, ax=axes, iter_lim=200, arrowprops={"arrowstyle": "-", "color": "lightgray"})
+    if len(omitted):
+        note = textwrap.fill(f"Above {HIGHEST_PLOTTED}, or diverged: {'; '.join(omitted)}", 85)
+        axes.text(0, -0.14, note, transform=axes.transAxes, size=8, va="top")

@@ -46,11 +46,16 @@ def test_the_table_has_ratios_costs_and_marks():
     ).assign(problem="p", rate=0.01, held_out=True, shared_unit=False)
     times = pd.DataFrame({"problem": "p", "method": list(errors), "step_ms": [2, 3, 2, 8]})
     runs = pd.concat([runs, runs.assign(problem="q", shared_unit=True)])
-    table = report.table(runs, pd.concat([times, times.assign(problem="q")]))
-    assert table.loc["p (held out)"].tolist() == [
-        *("0.01", "4 (2.0 ms)", "0.25↓ (1.5×)", "1.50 (1.0×)", "diverged↑ (4.0×)")
+    times = pd.concat([times, times.assign(problem="q", step_ms=[1, 6, 1, 4])])
+    assert report.by_problem(runs, times, "test_error")["p *"].tolist() == [
+        *("4 (2.0 ms)", "0.25↓ (1.5×)", "1.50 (1.0×)", "diverged↑ (4.0×)", "0.01")
     ]
-    assert table.loc["mean rank"].iloc[0].tolist() == ["", "2.0", "1.0", "3.0", "4.0"]
+    assert report.by_problem(runs, times, "test_worst").columns.tolist() == ["q *"]
+    summary = report.summary(runs, times)
+    assert summary.index.tolist() == ["wins", training.PLAIN, "ties", "fails"]
+    assert summary.loc["wins"].tolist() == [
+        *("3.0×", "0.25", "2, 0", "1.0 (1.0)", "1.00", "0, 0", "2.5 (2.5)")
+    ]
 
 
 def test_the_rate_is_the_plain_means_best_on_the_validation_set(command, monkeypatch):
@@ -75,7 +80,7 @@ def test_the_quick_run_scores_and_times_every_method(command, monkeypatch, capsy
     rows = command("scoreboard", "--quick")
     counts = rows.groupby(["problem", "purpose"]).method.nunique()
     assert counts.tolist() == [len(training.METHODS) + 1] * 4
-    assert capsys.readouterr().out.count("Adult (held out)") == 2
+    assert capsys.readouterr().out.count("Adult *") == 2
 
 
 def test_a_missing_subfolder_is_named(refusal, tmp_path):
