@@ -55,11 +55,11 @@ class FinalPassStep(ExactStep):
         # There is one only if the method's direction is not Jᵀw.
         direction = self._jacobian.gradients(self._direction) if self._direction else {}
         self._jacobian.rows = []  # before the last pass needs memory
-        if direction:
+        if direction:  # it replaces the pass's gradients, and the extra term's part with them
             self._accumulator.add_extra(self._batch)
-        row = weighted_pass(self._batch, weights, self._options.weigh_heads, not direction)
+        row = weighted_pass(self._batch, weights, self._options.weigh_heads)
         row = {leaf: gradient for leaf, gradient in row.items() if leaf not in direction}
-        self._accumulator.move_extra_to(row)
+        row |= {leaf: extra for leaf, extra in self._accumulator.extra.items() if leaf in direction}
         reach = self._batch.totals.reach
         row = self._batch.placement.average(row, reach and reach.without(direction))
         return self._added_to(direction, row), record
