@@ -23,6 +23,11 @@ class FeaturesKind(StepKind):
     def check(self, local: LocalInput) -> None:
         if local.features is None:
             return
+        if self._method._needs_jacobian and not self._method._reduces_features:
+            raise ValueError(
+                f"{type(self._method).__name__} needs every entry of J, which features= does not "
+                "form: call backward() without features="
+            )
         if local.earlier_micro_batches:
             raise ValueError(
                 "features cannot follow accumulate(), since the earlier micro-batches' features "
