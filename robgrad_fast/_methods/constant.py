@@ -32,7 +32,7 @@ class Constant(Method):
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         return self._in_order(self._weights).of(present, losses.device).clone()
 
-    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+    def _constant_weights(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
         if not self._is_exactly(Constant):
             return None
         self._weights.check(len(tasks))

@@ -38,6 +38,7 @@ class COSMOS(PreferenceMethod):
     """
 
     needs_gram = False
+    _may_lag = False  # a ray belongs to its batch, and signed weights cannot be scaled as shares
 
     lambda_ = Hyperparameter(lambda self: self._lambda)
     preference = _SettablePreference()

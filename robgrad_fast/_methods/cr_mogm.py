@@ -36,6 +36,8 @@ class CRMOGM(Method):
         [0.25, 0.75]
     """
 
+    _may_lag = False  # the inner method may need G again, or have weights that are no shares
+
     method = Hyperparameter()
     momentum = Hyperparameter()
     initial_weights = Hyperparameter()

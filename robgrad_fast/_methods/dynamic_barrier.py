@@ -82,7 +82,8 @@ class DynamicBarrier(ConstrainedMethod):
             return self._solve(gram, losses, state)
         # Into the order (objective, constraints). An absent task is left a zero row, which asks for
         # nothing, so the host need not know which one it is.
-        tasks, places = self._bounds.count + 1, self._places(gram.device)[present]
+        tasks = self._bounds.count + 1
+        places = self._places(self._context.names, gram.device)[present]
         rows, values = gram.new_zeros(tasks, tasks), gram.new_full((tasks,), _UNMET)
         rows[places[:, None], places], values[places] = gram, losses
         return self._solve(rows, values, state)[places]

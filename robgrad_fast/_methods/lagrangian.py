@@ -1,12 +1,13 @@
 """Gradient ascent on Lagrange multipliers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .._transfer import upload
+from .._types import TaskNames
 from .base.constraints import Bounds, ConstrainedMethod
 from .base.hyperparameters import Hyperparameter, check_number, check_positive
 from .base.state import State
@@ -32,7 +33,8 @@ class Lagrangian(ConstrainedMethod):
         damping: K, the proportional gain, which calms the multipliers' oscillation.
         smoothing: ν, which keeps batch noise out of the damping.
         equality: Whether a loss must equal its bound: for all of them, or for each in the order of
-            `bounds`. Its formulas then have no maximum, and its weight can be negative.
+            `bounds` or by name. Its formulas then have no maximum, and its weight can be negative,
+            so pass `heads="weighted"` if any parameter is outside the balancer's `params`.
         max_multiplier: A limit on the size of μ.
 
     Examples:
@@ -42,6 +44,7 @@ class Lagrangian(ConstrainedMethod):
     """
 
     needs_gram = False
+    _may_lag = False  # 1/p would push on constraints that are met, and a multiplier is no share
 
     lr = Hyperparameter()
     penalty = Hyperparameter()
@@ -58,7 +61,7 @@ class Lagrangian(ConstrainedMethod):
         penalty: float = 0.0,
         damping: float = 0.0,
         smoothing: float = 0.0,
-        equality: bool | Sequence[bool] = False,
+        equality: bool | Sequence[bool] | Mapping[str, bool] = False,
         max_multiplier: float | None = None,
     ) -> None:
         super().__init__(bounds)
@@ -68,10 +71,7 @@ class Lagrangian(ConstrainedMethod):
         self._max_multiplier = (
             None if max_multiplier is None else check_positive("max_multiplier", max_multiplier)
         )
-        count = self._bounds.count
-        flags = tuple(equality) if isinstance(equality, Sequence) else (equality,) * count
-        if len(flags) != count or not all(isinstance(flag, bool) for flag in flags):
-            raise ValueError(f"equality must be a bool or {count} of them, got {equality!r}")
+        flags = self._flag_for_each_bound(equality)
         self._equality = equality if isinstance(equality, bool) else flags
         self.signed_weights = any(flags)
         # In the order (objective, constraints): each bound, and the least that a weight may be.
@@ -79,13 +79,24 @@ class Lagrangian(ConstrainedMethod):
         limits = [[0.0, *self._bounds.array.tolist()], [0.0, *floors]]
         self._limits = torch.tensor(limits, dtype=torch.float64, device="cpu")
 
+    def _flag_for_each_bound(self, equality: object) -> tuple[bool, ...]:
+        given, count, names = equality, self._bounds.count, self._names or ()
+        if isinstance(given, Mapping):
+            if unknown := [name for name in given if name not in names]:
+                raise ValueError(f"equality names {unknown[0]!r}, but bounds names only {names}")
+            given = [given.get(name, False) for name in names]
+        flags = tuple(given) if isinstance(given, Sequence) else (given,) * count
+        if len(flags) != count or not all(isinstance(flag, bool) for flag in flags):
+            raise ValueError(f"equality must be a bool or {count} of them, got {equality!r}")
+        return tuple(map(bool, flags))
+
     def initial_state(self, tasks: int, device: torch.device) -> State:
         zeros = torch.zeros(tasks, dtype=torch.float64, device=device)
         state = {"multipliers": zeros, "smoothed_excess": zeros.clone()}
         return super().initial_state(tasks, device) | state
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
-        places = self._places(losses.device)[present]
+        places = self._places(self._context.names, losses.device)[present]
         limits = upload(self._limits, losses.device)[:, places]
         bounds, floors = limits[0], limits[1]
         excess = (losses - bounds).where(places > 0, 0.0)
@@ -98,3 +109,11 @@ class Lagrangian(ConstrainedMethod):
         limit = self._max_multiplier or math.inf
         state["multipliers"][present] = multipliers.clamp(-limit, limit)
         return weights
+
+    def _weights_in_advance(
+        self, tasks: TaskNames, present: list[bool], device: torch.device
+    ) -> Tensor | None:
+        if self._penalty or not self._is_exactly(Lagrangian):
+            return None
+        state = self._memory.tensors if self._memory else self.initial_state(len(tasks), device)
+        return upload(state["multipliers"], device).where(self._places(tasks, device) > 0, 1.0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._types import TaskNames
 from .base.host import zeros
 from .base.hyperparameters import Hyperparameter, check_number
 from .base.periodic import PeriodicMethod
@@ -43,3 +44,8 @@ class NormBalancing(PeriodicMethod):
             targets = (norms.mean() / norms).where(norms > 0, weights)
             state["weights"][present] = targets.lerp(weights, self._momentum)
         return state["weights"][present].clone()
+
+    def _weights_in_advance(
+        self, tasks: TaskNames, present: list[bool], device: torch.device
+    ) -> Tensor | None:
+        return self._stored_weights(NormBalancing, device)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._backends import select
+from .._types import TaskNames
 from .base.periodic import PeriodicMethod
 from .base.shares import equal_shares, shares_among
 from .base.state import State
@@ -37,3 +38,10 @@ class PSMGD(PeriodicMethod):
         kept = state["weights"]
         kept.fill_(1 / len(kept))[present] = weights * (len(weights) / len(kept))
         return weights
+
+    def _weights_in_advance(
+        self, tasks: TaskNames, present: list[bool], device: torch.device
+    ) -> Tensor | None:
+        # Tasks that all have a share of 0 get equal weights, unless another task joins them.
+        has_share = self._memory and self._memory.tensors["weights"][present].any()
+        return self._stored_weights(PSMGD, device) if has_share else None

@@ -22,5 +22,5 @@ class Uniform(Method):
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         return torch.full_like(losses, 1 / losses.numel())
 
-    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+    def _constant_weights(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
         return equal_shares(len(tasks), device) if self._is_exactly(Uniform) else None

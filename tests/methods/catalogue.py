@@ -19,6 +19,7 @@ METHODS = DEFAULTS | {
     "DWA": partial(rf.DWA, window=1),
     "PSMGD": partial(rf.PSMGD, period=2),
     "NashMTL-period": partial(rf.NashMTL, period=2),
+    "NashMTL-unclipped": partial(rf.NashMTL, max_norm=None, period=2),
     # At the default rate its iteration is chaotic, and so would magnify rounding.
     "SDMGrad": partial(rf.SDMGrad, lr=0.1),
     "COSMOS": partial(rf.COSMOS, lambda_=0.2),
@@ -27,6 +28,7 @@ METHODS = DEFAULTS | {
     "DBMTL-plain": partial(rf.DBMTL, beta=0.0),
     "Krum": partial(rf.Krum, bad=0, selected=2),
     "Lagrangian": partial(rf.Lagrangian, [0.1, 0.2], lr=0.1, penalty=0.3, damping=1.0),
+    "Lagrangian-plain": partial(rf.Lagrangian, [0.1, 0.2], lr=0.1),
     "MGDA-loss+": partial(rf.MGDA, normalize="loss+"),
     "NormBalancing": partial(rf.NormBalancing, period=2),
     "ReLoBRaLo": partial(rf.ReLoBRaLo, beta=0.5),
@@ -40,7 +42,7 @@ INDEPENDENT = {
     "MoDo-independent": partial(rf.MoDo, independent_batches=True),
 }
 RANDOM = ["GradDrop", "GradVac", "PCGrad", "RLW"]
-FOR_THREE_TASKS = {"Constant", "DynamicBarrier", "Lagrangian"}
+FOR_THREE_TASKS = {"Constant", "DynamicBarrier", "Lagrangian", "Lagrangian-plain"}
 
 
 def refuses(name, absent):

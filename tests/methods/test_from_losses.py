@@ -127,10 +127,11 @@ def test_lagrangian_by_hand(options, expected):
     assert method.signed_weights == ("equality" in options)
 
 
-def test_lagrangian_finds_the_kkt_point_with_bounds_by_name():
+@pytest.mark.parametrize("equality", [[True, False, False], {"z": True}], ids=str)
+def test_lagrangian_finds_the_kkt_point_with_bounds_by_name(equality):
     """The point nearest to (3, 3, 3) with x ≤ 1, y ≤ 5 and z = 4 has the multipliers 4, 0, −2."""
     point = torch.zeros(3, dtype=torch.float64, requires_grad=True)
-    options = {"lr": 0.2, "penalty": 1.0, "equality": [True, False, False]}
+    options = {"lr": 0.2, "penalty": 1.0, "equality": equality}
     balancer = rf.Balancer([point], rf.Lagrangian({"z": 4.0, "x": 1.0, "y": 5.0}, **options))
     optimizer = torch.optim.SGD([point], lr=0.2)
     for _ in range(400):
@@ -153,3 +154,8 @@ def test_an_absent_constraint_keeps_its_multiplier():
 def test_lagrangian_names_a_bad_equality(equality):
     with pytest.raises(ValueError, match="equality must be a bool or 2"):
         rf.Lagrangian([0.0, 0.0], equality=equality)
+
+
+def test_lagrangian_refuses_an_equality_for_a_task_without_a_bound():
+    with pytest.raises(ValueError, match="equality names 'b'"):
+        rf.Lagrangian({"a": 0.0}, equality={"b": True})

@@ -130,6 +130,10 @@ class StepKind(ABC):
         """Whether it is due to take the next step, without G. The ranks compare their answers."""
         return False
 
+    def expects_weights(self, tasks: TaskNames, device: torch.device) -> bool:
+        """Whether it is due to have `weights_in_advance` for the next step."""
+        return self.expects_no_gram()
+
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
         """The current step's p weights up to a common factor, if it can tell them already.
 

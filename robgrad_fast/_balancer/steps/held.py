@@ -71,7 +71,7 @@ class HeldKind(StepKind):
         if accumulator.summed_weights is None and not is_covered:
             return None
         device = batch.totals.loss_sums.device
-        if self._method._weights_in_advance(batch.tasks, device) is not None:
+        if self._method._constant_weights(batch.tasks, device) is not None:
             return None  # such a method takes one pass anyway, with the right weights
         return upload(self._held.weights, device)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._finite import Flag
@@ -77,6 +78,9 @@ class StepKinds:
 
     def needs_gram(self) -> bool:
         return not any(kind.expects_no_gram() for kind in self._kinds)
+
+    def expects_weights(self, tasks: TaskNames, device: torch.device) -> bool:
+        return any(kind.expects_weights(tasks, device) for kind in self._kinds)
 
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
         answers = (kind.weights_in_advance(batch, accumulator) for kind in self._kinds)

@@ -32,9 +32,12 @@ class LaggedKind(StepKind):
         super().__init__(method, options)
         self._weights: Tensor | None = None  # for the next step; 1/p at first
 
+    def expects_weights(self, tasks: TaskNames, device: torch.device) -> bool:
+        return self.has_state
+
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
         device = batch.totals.loss_sums.device
-        if not self.has_state or self._method._weights_in_advance(batch.tasks, device) is not None:
+        if not self.has_state or self._method._constant_weights(batch.tasks, device) is not None:
             return None
         if self._weights is None:
             return equal_shares(len(batch.tasks), device)

@@ -1,7 +1,10 @@
 """The step of a method that needs no Gram matrix: one backward pass of the weighted sum."""
 
+import torch
 from torch import Tensor
 
+from ..._methods.base.transaction import check_fits
+from ..._types import TaskNames
 from ..autograd.graph import unreached_params
 from ..autograd.rows import Row, add_row
 from ..inputs.micro_batch import MicroBatch, multiply
@@ -15,10 +18,20 @@ class WeightedKind(StepKind):
     def expects_no_gram(self) -> bool:
         return not self._method.needs_gram
 
+    def expects_weights(self, tasks: TaskNames, device: torch.device) -> bool:
+        check_fits(self._method, len(tasks))  # a trainer asks before the input is checked
+        return self._known_weights(tasks, [True] * len(tasks), device) is not None
+
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
+        totals = batch.totals
+        return self._known_weights(batch.tasks, totals.present(), totals.loss_sums.device)
+
+    def _known_weights(
+        self, tasks: TaskNames, present: list[bool], device: torch.device
+    ) -> Tensor | None:
         if self._method.needs_gram:
             return None
-        return self._method._weights_in_advance(batch.tasks, batch.totals.loss_sums.device)
+        return self._method._weights_in_advance(tasks, present, device)
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
         return None if self._method.needs_gram else WeightedStep(batch, accumulator, self._options)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..._arguments import Values
+from ..._arguments import CPU, Values
 from ..._transfer import upload
 from ..._types import TaskNames
 from .hyperparameters import Hyperparameter, PerTask
@@ -41,11 +41,14 @@ class ConstrainedMethod(Method):
             )
         return {}
 
-    def _places(self, device: torch.device) -> Tensor:
+    def _check_arguments(self, tasks: TaskNames, device: torch.device) -> None:
+        super()._check_arguments(tasks, device)
+        self._places(tasks, CPU)
+
+    def _places(self, tasks: TaskNames | None, device: torch.device) -> Tensor:
         """Each task's place in the order (objective, constraints)."""
         if self._names is None:
             return torch.arange(self._bounds.count + 1, device=device)
-        tasks = self._context.names
         if tasks is None:
             raise ValueError("bounds by name need a Balancer with named tasks: give a list instead")
         if unknown := set(self._names).difference(tasks):

@@ -17,6 +17,7 @@ from ..._arguments import (
 )
 from ..._backends import Backend, select
 from ..._finite import all_finite, both
+from ..._transfer import upload
 from ..._types import TaskNames
 from . import checkpoint
 from .context import Context
@@ -55,6 +56,9 @@ class Method(Stateful):
     _needs_jacobian = False  # whether it reads more of J than G and Jᵀw
     _independent_batches = False  # whether each micro-batch must keep its own task gradients
     _reduces_features = False  # whether its rule on the columns of J also serves `features=`
+    # Whether, if it needs no G, a trainer may apply each step's weights in the next and so hold no
+    # J. They are 1/p at first, and are scaled up if tasks are absent.
+    _may_lag = True
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         """The named tensors that the method starts from."""
@@ -189,9 +193,16 @@ class Method(Stateful):
             if isinstance(value, PerTask) and value.keys is not None:
                 value.ordered(tasks)
 
-    def _weights_in_advance(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
-        """The weights of all p tasks up to a common positive factor, if no loss can change them."""
+    def _constant_weights(self, tasks: TaskNames, device: torch.device) -> Tensor | None:
+        """The weights of all p tasks up to a common positive factor, if they never change."""
         return None
+
+    def _weights_in_advance(
+        self, tasks: TaskNames, present: list[bool], device: torch.device
+    ) -> Tensor | None:
+        """As above for the next step alone, if it needs no G and its losses cannot change them.
+        That step has at least the tasks `present`."""
+        return self._constant_weights(tasks, device)
 
     def _weighs_as(self, kind: type["Method"]) -> bool:
         """False for a subclass with weights of its own, which `kind`'s short cuts would bypass."""
@@ -201,6 +212,12 @@ class Method(Stateful):
     def _is_exactly(self, kind: type["Method"]) -> bool:
         """False for any subclass, which might change its weights between two micro-batches."""
         return type(self) is kind and self._weighs_as(kind)
+
+    def _stored_weights(self, kind: type["Method"], device: torch.device) -> Tensor | None:
+        """A copy of `state["weights"]`, for a `kind` that reuses them between two solves."""
+        if self._memory is None or not self._is_exactly(kind):
+            return None
+        return upload(self._memory.tensors["weights"].clone(), device)
 
     def _in_order(self, values: PerTask) -> PerTask:
         """A per-task hyper-parameter in the order of the current step's tasks."""

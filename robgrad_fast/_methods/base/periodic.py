@@ -12,6 +12,7 @@ class PeriodicMethod(Method):
     """`weigh` gets G at steps 0, `period`, 2·`period`, …, and must add 1 to `state["step"]`."""
 
     _on_host = True  # the balancer must know the count of good steps before it starts one
+    _may_lag = False  # G is needed again
 
     period = Hyperparameter()
 
