@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from .._arguments import float64_device
 from .._balancer.autograd.rows import Row
 from .._balancer.balancer import Balancer
 from .._balancer.record import StepRecord
@@ -51,14 +52,19 @@ def last_record(balancer: Balancer) -> StepRecord:
     return balancer._record
 
 
-def needs_gram(balancer: Balancer) -> bool:
-    """Whether the step that is under way, or else the next, is due to form G."""
-    return balancer._kinds.needs_gram()
+def needs_rows(balancer: Balancer, micro_batches: int, device: torch.device) -> bool:
+    """Whether the step that is under way, or else the next, is due to form J."""
+    if balancer._kinds.needs_gram():
+        return True
+    assert balancer.tasks is not None
+    device = float64_device(device)
+    return micro_batches > 1 and not balancer._kinds.expects_weights(balancer.tasks, device)
 
 
 def use_previous_weights(balancer: Balancer) -> None:
-    """A method that needs only the losses then takes one pass per micro-batch, and holds no J."""
-    balancer._kinds.lagged.has_state = True
+    """If the method allows it, each micro-batch then takes one pass, and no J is held."""
+    method = balancer.method
+    balancer._kinds.lagged.has_state = method._may_lag and not method.needs_gram
 
 
 def ignore_input_leaves(balancer: Balancer) -> None:
@@ -81,8 +87,13 @@ def needs_independent_batches(method: Method) -> bool:
 
 
 def has_weights(method: Method) -> bool:
-    """False if its direction is not Jᵀw for weights that come from the Gram matrix."""
-    return method._has_weights and not method._needs_jacobian
+    """False if its direction is not Jᵀw."""
+    return method._has_weights
+
+
+def needs_jacobian(method: Method) -> bool:
+    """Whether it reads more of J than the Gram matrix."""
+    return method._needs_jacobian
 
 
 def set_gradient_dtype(method: Method, dtype: torch.dtype) -> None:

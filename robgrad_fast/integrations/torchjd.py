@@ -90,7 +90,7 @@ def as_aggregator(method: rf.Method) -> MethodAggregator:
             "TorchJD adds up the micro-batches' Jacobians: set independent_batches=False, or use "
             "rf.Balancer"
         )
-    return (_ByWeights if _adapter.has_weights(method) else _ByColumns)(_Rule(method))
+    return (_ByColumns if _adapter.needs_jacobian(method) else _ByWeights)(_Rule(method))
 
 
 class _Rule:

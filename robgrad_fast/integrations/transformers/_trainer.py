@@ -88,7 +88,7 @@ class BalancedTrainerMixin:
         params = self.model.parameters() if params is None else params
         self._balancer = Balancer(params, method, model=self.model, **self._balancer_options)
         _adapter.ignore_input_leaves(self._balancer)
-        if self.args.gradient_accumulation_steps > 1 and not method.needs_gram:
+        if self.args.gradient_accumulation_steps > 1:
             _adapter.use_previous_weights(self._balancer)
         self._balanced_model, self._next_check = self.model, 0
 
@@ -156,7 +156,7 @@ class BalancedTrainerMixin:
         extra = 0.0 if penalty is None else penalty / self._micro_batch_count
         sums = losses * counts * self.accelerator.num_processes
         loss = sums.sum() / self._step_counts.sum().clamp(min=1) + extra
-        if _adapter.needs_gram(self.balancer):
+        if _adapter.needs_rows(self.balancer, self._micro_batch_count, losses.device):
             return {"losses": losses, "groups": ids, "counts": counts, "extra": extra}, loss
         # Divided by the whole step's counts beforehand, the micro-batches need no row per task.
         parts = _sums_by_task(sums, ids, len(self._step_counts)) / self._step_counts.clamp(min=1)
