@@ -27,7 +27,7 @@ from tests.methods.catalogue import INDEPENDENT, random_rows
 
 READ_LOSSES = {"DWA", "DynamicBarrier", "FAMO", "GroupDRO", "RobGrad", "STCH", "UW"}
 READ_LOSSES |= {"AutoRobGrad", "AutoRobGrad-worst"}
-READ_LOSSES |= {"COSMOS", "CRMOGM-losses", "DBMTL", "DBMTL-plain"}
+READ_LOSSES |= {"COSMOS", "CRMOGM-losses", "DBMTL", "DBMTL-plain", "Lagrangian-plain"}
 READ_LOSSES |= {"GLS", "GradNorm", "Lagrangian", "MGDA-loss+", "ReLoBRaLo", "SoftAdapt"}
 METHODS = catalogue.METHODS | catalogue.LARGE
 
