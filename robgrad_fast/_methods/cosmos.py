@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
 from .base.preference import PreferenceMethod
@@ -20,7 +21,8 @@ class COSMOS(PreferenceMethod):
 
         w = r − λ·(r/‖r‖ − c·f/‖f‖)/‖f‖
 
-    The weights can be negative, and grow as 1/‖f‖. If f = 0 then w = r.
+    The weights can be negative, and grow as 1/‖f‖. If f = 0 then w = r. For parameters outside the
+    balancer's `params` to lower the same objective, pass `heads="weighted"`.
 
     Ruchte and Grabocka, "Scalable Pareto Front Approximation for Deep Multi-Objective Learning",
     2021.
@@ -55,12 +57,13 @@ class COSMOS(PreferenceMethod):
         self._preference = ray
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
-        ray = torch.full_like(losses, 1 / len(losses))
         if self._preference and self._memory:
             self._preference.check(self._memory.tasks)  # it may have been set since the first step
             ray = self._in_order(self._preference).of(present, losses.device)
-        length, ray_length = losses.square().sum().sqrt(), ray.square().sum().sqrt()
-        unit, target = losses / length, ray / ray_length
-        pull = (target - (target @ unit) * unit) * self._lambda / length
+        else:
+            ray = torch.full_like(losses, 1 / len(losses))
+        length, ray_length = vector_norm(losses), vector_norm(ray)
+        unit, lengths = losses / length, length * ray_length
+        across = ray.addcmul(unit, ray.dot(unit), value=-1)  # the part of r at a right angle to f
         # The cosine has no gradient if f = 0, or if r = 0 on the tasks present.
-        return ray - pull.where(length * ray_length > 0, 0.0)
+        return ray.addcdiv(across, lengths, value=-self._lambda).where(lengths > 0, ray)

@@ -1,11 +1,12 @@
 """Multi-task learning with excess risks."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .base.blocks import BLOCK
+from .base.blocks import block_size
 from .base.host import zeros
 from .base.hyperparameters import Hyperparameter, check_integer, check_number
 from .base.large_state import LargeStateMethod, LargeStep
@@ -67,16 +68,22 @@ class ExcessMTL(LargeStateMethod):
 def _excess_risks(step: LargeStep, tasks: int) -> Tensor:
     """Task by task, which on a CPU takes a fifth less time than stacking J's rows."""
     unit, owners, sums = step.jacobian.scale**-2, [], []
+    # One buffer for all the blocks: faulting in a new one's pages costs more than filling it.
+    buffers = {x.dtype: x.new_empty(0) for x in step.state.values()}
     for task, stored, gradient in step.entries():
-        for old, new in zip(
-            stored.view(-1).split(BLOCK), gradient.flatten().split(BLOCK), strict=True
-        ):
-            new = new.to(old.dtype)
-            ratios = old.addcmul(new, new, value=unit).add_(1e-7).rsqrt_().mul_(new)
+        for old, new in _blocks(stored.view(-1), gradient.flatten()):
+            new, ratios = new.to(old.dtype), buffers[old.dtype].resize_(len(old))
+            torch.addcmul(old, new, new, value=unit, out=ratios)
             owners.append(task)
-            sums.append(ratios @ new)
+            sums.append(ratios.add_(1e-7).rsqrt_().mul_(new).dot(new))
     index = torch.tensor(owners, device="cpu")
     return zeros(tasks).index_add_(0, index, torch.stack(sums).cpu().double()) * unit
+
+
+def _blocks(first: Tensor, second: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if len(first) <= (size := block_size(first)):
+        return [(first, second)]
+    return zip(first.split(size), second.split(size), strict=True)
 
 
 def _add_squares(step: LargeStep) -> None:

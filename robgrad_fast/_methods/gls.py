@@ -1,5 +1,7 @@
 """The geometric loss strategy."""
 
+import math
+
 import numpy as np
 
 from .._types import Array
@@ -25,7 +27,9 @@ class GLS(HostMethod):
     needs_gram = False
 
     def _weigh(self, losses: Array, state: Arrays, present: Index) -> Array:
-        refuse_negative(self, losses, present)
-        logs = np.log(np.where(losses > 0, losses, 1e-8))  # the product itself would underflow
-        weights: Array = np.exp(logs.sum() / len(logs) - logs) / len(logs)
-        return weights
+        # In Python floats: after a forward pass has emptied the cache, NumPy takes twice as long.
+        if min(values := losses.tolist()) < 0:
+            refuse_negative(self, losses, present)
+        values = [loss or 1e-8 for loss in values]
+        mean = math.exp(sum(map(math.log, values)) / len(values))  # the product would underflow
+        return np.array([mean / loss / len(values) for loss in values])

@@ -24,7 +24,8 @@ class PCD(HostMethod):
         a = (1, barrier_qp(H, τ·diag(H)[1:])),    w = a·c·‖g₀‖/√(aᵀHa)
 
     So the direction is as long as g₀. It is g₀ itself if the other tasks cannot all gain, and 0 if
-    g₀ or aᵀHa vanishes. The first task must be present in every step.
+    g₀ or aᵀHa vanishes. The first task must be present in every step. Another task's weight is
+    often 0, so if it has a head of its own, give the balancer `heads="unweighted"`.
 
     Varam and AlHajri, "Not All Objectives Are Born Equal: Priority-Constrained Descent for
     Hierarchical Multi-Objective Optimization", 2026.

@@ -94,9 +94,9 @@ def test_excess_mtl_matches_torchjd():
     ids=lambda make: make.func.__name__,
 )
 def test_every_argument_over_several_blocks_and_zero_gradients(make):
-    run, dense = Linear(make(), [60_000, 0, 7]), dense_twin(make.func.__name__, make)
+    run, dense = Linear(make(), [270_000, 0, 7]), dense_twin(make.func.__name__, make)
     for zero in ([1], [1], [], [0, 1, 2, 3, 4], [], []):
-        J, losses = random_rows(5, 60_007), random_losses()
+        J, losses = random_rows(5, 270_007), random_losses()
         J[zero] = 0
         assert_close(run.step(J, losses), dense(J, losses), 1e-10)
 
