@@ -124,3 +124,15 @@ def test_a_state_as_large_as_j_resumes_in_the_trainer(tmp_path, name):
     for model, resume in zip(models, [None, str(tmp_path / "checkpoint-2")], strict=True):
         build(tmp_path, model, rows, settings=settings, method=MAKERS[name]()).train(resume)
     assert_same_parameters(*models, 0)
+
+
+def test_late_weights_serve_a_whole_step_that_every_must_solve():
+    """Its first micro-batch is summed with them, so the held weights cannot take over."""
+    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    balancer = rf.Balancer([x], rf.GroupDRO(lr=1.0), every=2)
+    _adapter.use_previous_weights(balancer)
+    balancer.backward([x[0], x[1] + 2, None])
+    x.grad, share = None, torch.tensor(2.0).double().sigmoid()
+    balancer.accumulate(1 * x)
+    expected = torch.stack([2 * (1 - share), 2 * share, torch.ones(())]) / 3
+    torch.testing.assert_close((balancer.backward(1 * x), x.grad), (expected, 2 * expected))

@@ -242,3 +242,27 @@ def test_diagnose_between_two_micro_batches_changes_nothing(name):
     rf.diagnose(lambda: (run.model(draw())[0], IDS), run.network.parameters(), tasks=3, batches=1)
     losses, penalty = run.model(second)
     run.check(run.balancer.backward(losses, groups=IDS[6:], extra=penalty / 2), inputs)
+
+
+def test_a_step_that_must_solve_for_a_new_task_does_so_in_all_its_micro_batches():
+    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    balancer = rf.Balancer([x], rf.Lagrangian([0.0, 0.0], lr=1.0), every=2)
+    balancer.backward([x[0], x[1] + 2, None])
+    x.grad = None
+    balancer.accumulate(1 * x), balancer.accumulate(1 * x)
+    assert balancer.backward(1 * x).tolist() == [1, 2, 0]
+    assert x.grad.tolist() == [3, 6, 0]
+
+
+@pytest.mark.parametrize("name", ["NormBalancing", "Lagrangian-plain"])
+@pytest.mark.parametrize("call", ["accumulate", "backward"])
+def test_a_reset_after_micro_batches_were_summed_is_refused(name, call):
+    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    balancer = rf.Balancer([x], MAKERS[name]())
+    balancer.backward(tensor([1, 2, 3]) * x)
+    x.grad = None
+    balancer.accumulate(1 * x)
+    balancer.method.reset()
+    with pytest.raises(ValueError, match="weights have changed since"):
+        getattr(balancer, call)(1 * x)
+    assert x.grad is None

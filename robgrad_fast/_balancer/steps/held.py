@@ -40,6 +40,7 @@ class HeldKind(StepKind):
     """Steps 1, k + 1, 2k + 1, … solve, and so does one with a task that the last solve lacked."""
 
     state_key = "held"
+    _must_solve = False  # whether the step under way has a task that the last solve lacked
 
     def __init__(self, method: Method, options: Options, every: int) -> None:
         super().__init__(method, options)
@@ -66,9 +67,10 @@ class HeldKind(StepKind):
             self._held.scheduler.poll()
         if not self.expects_no_gram():
             return None
-        is_covered = self._held.scheduler.current.covers(batch.totals.present())
-        # Once a micro-batch is summed with these weights, it is too late to solve.
-        if accumulator.summed_weights is None and not is_covered:
+        # Once a micro-batch is summed, with these weights or another kind's, the choice stands.
+        if accumulator.summed_weights is None:
+            self._must_solve = not self._held.scheduler.current.covers(batch.totals.present())
+        if self._must_solve:
             return None
         device = batch.totals.loss_sums.device
         if self._method._constant_weights(batch.tasks, device) is not None:

@@ -23,8 +23,17 @@ class WeightedKind(StepKind):
         return self._known_weights(tasks, [True] * len(tasks), device) is not None
 
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
-        totals = batch.totals
-        return self._known_weights(batch.tasks, totals.present(), totals.loss_sums.device)
+        totals, summed = batch.totals, accumulator.summed_weights
+        weights = self._known_weights(batch.tasks, totals.present(), totals.loss_sums.device)
+        # On a device, comparing the values would be a host–device synchronisation.
+        if summed is not None and (
+            weights is None or (summed.is_cpu and not summed.equal(weights))
+        ):
+            raise ValueError(
+                "the weights have changed since this step's earlier micro-batches were summed with "
+                "them: reset or load the method, and leave hold(), only between steps"
+            )
+        return weights
 
     def _known_weights(
         self, tasks: TaskNames, present: list[bool], device: torch.device
@@ -34,6 +43,8 @@ class WeightedKind(StepKind):
         return self._method._weights_in_advance(tasks, present, device)
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
+        if accumulator.summed_weights is not None:
+            self.weights_in_advance(batch, accumulator)  # for its refusal
         return None if self._method.needs_gram else WeightedStep(batch, accumulator, self._options)
 
 
