@@ -19,8 +19,9 @@ class DBMTL(LargeStateMethod):
 
         Mᵢ = β·Mᵢ + (1 − β)·gᵢ/(fᵢ + ε),    d = max‖M‖·Σ Mᵢ/(‖Mᵢ‖ + ε)
 
-    M is as large as J. The direction is not Jᵀw, so it needs `Balancer`, without `features=` or
-    FSDP2. The weights returned, which the heads get, are 1/(f + ε). No loss may be negative.
+    M is as large as J. The direction is not Jᵀw, so it needs `Balancer`, without `features=`,
+    `every=`, `hold()` or FSDP2. The weights returned, which the heads get, are 1/(f + ε). No loss
+    may be negative.
 
     With β = 0 it has no state and none of these limits: d = Jᵀw, for w = max(s/f)/s and the norms
     s. Weighted heads then get that w, and a task whose gradient is zero gets 1/(f + ε).

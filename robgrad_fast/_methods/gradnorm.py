@@ -27,6 +27,10 @@ class GradNorm(Method):
     Chen, Badrinarayanan, Lee and Rabinovich, "GradNorm: Gradient Normalization for Adaptive Loss
     Balancing in Deep Multitask Networks", 2018.
 
+    Args:
+        alpha: α. With 0, it only evens out the weighted gradients' norms.
+        lr: Adam's learning rate, for w.
+
     Examples:
         >>> method, gram = GradNorm(), torch.tensor([[1.0, 0.0], [0.0, 9.0]])
         >>> [method(gram, [1.0, 1.0]).round(decimals=6).tolist() for _ in range(2)]

@@ -19,7 +19,7 @@ class MoCo(LargeStateMethod):
         Y += (β/√k)·(J − Y),    w = projection onto the simplex of w − (γ/√k)·(YYᵀw + ρw)
 
     and the direction Yᵀw. Y is as large as J. The direction is not Jᵀw, so it needs `Balancer`,
-    without `features=` or FSDP2. The heads get w.
+    without `features=`, `every=`, `hold()` or FSDP2. The heads get w.
 
     Fernando et al., "Mitigating Gradient Bias in Multi-Objective Learning: A Provably Convergent
     Approach", 2023.

@@ -22,6 +22,10 @@ class NormBalancing(PeriodicMethod):
     Wang, Sankaran, Wang and Perdikaris, "An Expert's Guide to Training Physics-Informed Neural
     Networks", 2023.
 
+    Args:
+        momentum: From 0 to 1. With 0, each solve makes the weighted gradients equally long.
+        period: In steps. At the defaults, w takes about 10,000 steps to settle.
+
     Examples:
         >>> method = NormBalancing(momentum=0.5)
         >>> method(torch.tensor([[1.0, 0.0], [0.0, 49.0]]), [1.0, 1.0])[0].item(), method.needs_gram

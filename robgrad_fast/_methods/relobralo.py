@@ -22,6 +22,12 @@ class ReLoBRaLo(RandomMethod):
 
     Bischof and Kraus, "Multi-Objective Loss Balancing for Physics-Informed Deep Learning", 2021.
 
+    Args:
+        alpha: α, the share of the past in each step's weights.
+        beta: β. With 1, it never looks back to f⁰.
+        temperature: τ. A larger one keeps the weights nearer to 1.
+        seed: Of the draws of ρ.
+
     Examples:
         >>> method = ReLoBRaLo(alpha=0.0)
         >>> method(None, [3.0, 2.0]).tolist(), method(None, [3.0, 1.0]).round(decimals=4).tolist()

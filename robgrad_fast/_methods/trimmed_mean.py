@@ -24,11 +24,14 @@ class TrimmedMean(ColumnMethod):
     2·`trim` + 1 tasks present, and with just that many it takes the median. A parameter that at
     most `trim` tasks reach gets 0, so keep the heads out of `params`.
 
-    No weights give that direction, so it needs `Balancer`, without `features=`. The weights
-    returned, which the heads get, are 1/p.
+    No weights give that direction, so it needs `Balancer`, without `features=`, `every=` or
+    `hold()`. The weights returned, which the heads get, are 1/p.
 
     Yin, Chen, Ramchandran and Bartlett, "Byzantine-Robust Distributed Learning: Towards Optimal
     Statistical Rates", 2018.
+
+    Args:
+        trim: A count of tasks, where the paper has a fraction. 0 gives the mean.
 
     Examples:
         >>> import robgrad_fast as rf
