@@ -72,14 +72,14 @@ class Topology:
 
     def task_bits(self, roots: Mapping[int, Node]) -> dict[Tensor, int]:
         """For each leaf, an integer whose bit t is set if `roots[t]` reaches it."""
-        parents = Counter(child for edges in self._edges.values() for child, _ in edges)
+        parents = Counter(child for edges in self.edges.values() for child, _ in edges)
         bits: dict[Node, int] = {}
         for task, root in roots.items():
             bits[root] = bits.get(root, 0) | 1 << task
-        ready = [node for node in self._edges if node not in parents]
+        ready = [node for node in self.edges if node not in parents]
         while ready:
             own = bits.get(node := ready.pop(), 0)
-            for child, _ in self._edges.get(node, ()):
+            for child, _ in self.edges.get(node, ()):
                 bits[child] = bits.get(child, 0) | own
                 parents[child] -= 1
                 if not parents[child]:
