@@ -15,8 +15,8 @@ from ..autograd.graph import EXTRA, Graph, unreached_params
 from ..options import Options
 from ..parallel.agreement import agree_on_tasks, refuse_to_agree
 from ..parallel.placement import Placement
-from ..parallel.reach import Reach
-from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, no_reach, report_refusal
+from ..parallel.reach import Reach, no_reach
+from ..parallel.summary import Flags, Summary, all_reduce, check_agreement, report_refusal
 from ..scaling import LossScale
 from .features import Features, check_features, check_retained
 from .groups import Groups

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..._finite import Flag
 from ..._torch_private import is_joinable, one_norms
 from ..autograd.functions import Trusted
-from ..autograd.graph import Graph
+from ..autograd.graph import EXTRA, Graph
 from ..autograd.rows import Row
 from ..jacobian.columns import Columns
 from .collectives import Ranks
@@ -81,7 +81,7 @@ class Replicated(Placement):
 
     def reach(self, graph: Graph, amounts: Sequence[float], by_task: bool) -> Marks | None:
         # In lockstep, a rank differentiates even a task of which it has no example.
-        if self.lockstep_cause and not all(amounts[task] for task in graph.losses):
+        if self.lockstep_cause and not all(amounts[task] for task in graph.losses.keys() - {EXTRA}):
             return None
         return local_reach(graph, self.model_params, list(map(bool, amounts)), by_task)
 
@@ -93,7 +93,7 @@ class Replicated(Placement):
         return ScatteredColumns(self.params, rows, means, self.ranks, marks)
 
     def average(self, row: Row, reach: Reach | None = None) -> Row:
-        means, marks = [1 / self.ranks.size], reach and reach.by_any_task()
+        means, marks = [1 / self.ranks.size], reach and reach.by_any_term()
         columns = ScatteredColumns(self.model_params, [row], means, self.ranks, marks)
         self._divide_local_leaves(row)
         return row | columns.gradients(columns.rows[0])

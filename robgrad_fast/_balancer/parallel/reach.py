@@ -17,6 +17,7 @@ from ..autograd.functions import traits_of
 from ..autograd.graph import EXTRA, Graph
 
 Marks = NDArray[np.bool_]
+_EXTRA_COLUMN, _GRAD_COLUMN = -2, -1
 
 # The nodes that can give a sparse gradient, and the option that makes them.
 _SPARSE_OPTIONS = {
@@ -28,7 +29,8 @@ _SPARSE_OPTIONS = {
 
 class Reach(NamedTuple):
     leaves: Sequence[Tensor]
-    #: A row for each leaf: a column for each task, and a last one for whether it has a `.grad`.
+    #: A row for each leaf: a column for each task, one for the `extra` terms, and a last one for
+    #: whether it has a `.grad`.
     marks: Marks
 
     def union(self, earlier: "Reach | None") -> "Reach | None":
@@ -39,20 +41,25 @@ class Reach(NamedTuple):
     def by_task(self, leaves: Sequence[Tensor], rows: int) -> Marks:
         """Repeated to `rows` columns, for micro-batches that are kept apart."""
         places = {leaf: k for k, leaf in enumerate(self.leaves)}
-        marks = self.marks[[places[leaf] for leaf in leaves], :-1]
+        marks = self.marks[[places[leaf] for leaf in leaves], :_EXTRA_COLUMN]
         return np.tile(marks, rows // marks.shape[1])
 
-    def by_any_task(self) -> Marks:
-        return self.marks[:, :-1].any(axis=1).reshape(-1, 1)
+    def by_any_term(self) -> Marks:
+        return self.marks[:, :_GRAD_COLUMN].any(axis=1).reshape(-1, 1)
 
     def of_earlier_grads(self) -> "Reach":
         """As if they were the gradients of one task."""
-        return Reach(self.leaves, self.marks[:, [-1, -1]])
+        return Reach(self.leaves, self.marks[:, [_GRAD_COLUMN] * 3])
 
     def without(self, leaves: Collection[Tensor]) -> "Reach":
-        excluded = set(leaves)
-        kept = np.array([leaf not in excluded for leaf in self.leaves])
-        return Reach(self.leaves, self.marks & kept[:, None])
+        """As if no task reached `leaves`. An `extra` term still does, since J leaves it out."""
+        excluded, marks = set(leaves), self.marks.copy()
+        marks[[leaf in excluded for leaf in self.leaves], :_EXTRA_COLUMN] = False
+        return Reach(self.leaves, marks)
+
+
+def no_reach(leaves: int, tasks: int) -> Marks:
+    return np.zeros((leaves, tasks + 2), bool)
 
 
 def local_reach(
@@ -60,15 +67,19 @@ def local_reach(
 ) -> Marks | None:
     """This rank's `Reach.marks`, or None if only the passes can tell. Without `by_task` it may
     mark more tasks than reach a leaf."""
-    if EXTRA in graph.losses or not _shows_its_gradients(graph) or any(map(_is_sparse, leaves)):
+    if not _shows_its_gradients(graph) or any(map(_is_sparse, leaves)):
         return None
-    tasks = [task for task in graph.losses if present[task]]
+    columns = len(present) + 2
+    tasks = [task for task in graph.losses if task != EXTRA and present[task]]
     if by_task or len(tasks) < len(graph.losses):
-        bits = graph.topology.task_bits({task: graph.roots.node(task) for task in tasks})
+        roots = {task: graph.roots.node(task) for task in tasks}
+        if EXTRA in graph.losses:
+            roots[columns + _EXTRA_COLUMN] = graph.roots.node(EXTRA)
+        bits = graph.topology.task_bits(roots)
     else:
         bits = dict.fromkeys(graph.topology.leaves, sum(1 << task for task in tasks))
-    columns = len(present) + 1
-    rows = [bits.get(leaf, 0) | (leaf.grad is not None) << len(present) for leaf in leaves]
+    has_grad = 1 << (columns + _GRAD_COLUMN)
+    rows = [bits.get(leaf, 0) | (0 if leaf.grad is None else has_grad) for leaf in leaves]
     packed = b"".join(row.to_bytes(-(-columns // 8), "little") for row in rows)
     words = np.frombuffer(packed, np.uint8).reshape(len(leaves), -1)
     return np.unpackbits(words, axis=1, count=columns, bitorder="little").astype(bool)

@@ -12,7 +12,7 @@ from ..._types import TaskNames
 from ..inputs.micro_batch import RunningTotals
 from .collectives import Ranks
 from .placement import Placement
-from .reach import Marks
+from .reach import Marks, no_reach
 
 
 class Flags(NamedTuple):
@@ -78,10 +78,6 @@ def all_reduce(own: Summary, ranks: Ranks) -> Summary:
         differentiable,
         marks.astype(bool).reshape(own.reach.shape),
     )
-
-
-def no_reach(leaves: int, tasks: int) -> Marks:
-    return np.zeros((leaves, tasks + 1), bool)
 
 
 def report_refusal(tasks: int, leaves: int, ranks: Ranks) -> None:
