@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._finite import Flag
 from ..._methods.base.method import Method
+from ..._transfer import PendingFlag
 from ..._warnings import warn
 from ..inputs.micro_batch import MicroBatch
 from ..inputs.reader import LocalInput
@@ -23,6 +24,9 @@ _DEEPEST_CLOSURE = 16  # frames between the balancer and the optimiser
 
 class ClosureKind(StepKind):
     """Inside a block, it takes each step after the first."""
+
+    #: Whether the step that gave `_weights` was finite, until the next call has read it.
+    _finite: PendingFlag | None = None
 
     def __init__(self, method: Method, options: Options) -> None:
         super().__init__(method, options)
@@ -43,7 +47,7 @@ class ClosureKind(StepKind):
         finally:
             self._depth -= 1
             if not self._depth:
-                self._weights = None
+                self._weights = self._finite = None
 
     def check(self, local: LocalInput) -> None:
         if self._depth and not self._options.weigh_heads:
@@ -60,23 +64,32 @@ class ClosureKind(StepKind):
         return self._weights is not None
 
     def weights_in_advance(self, batch: MicroBatch, accumulator: Accumulator) -> Tensor | None:
+        # By now it has arrived, if the optimiser has read a loss or the ranks have met.
+        if self._finite is not None and not self._finite.value():
+            self._weights = None
+        self._finite = None
         return self._weights
 
     def open(self, batch: MicroBatch, accumulator: Accumulator) -> Step | None:
-        if self._weights is None:
-            return None
-        return ClosureStep(batch, accumulator, self._options, self._weights)
+        weights = self.weights_in_advance(batch, accumulator)
+        return None if weights is None else ClosureStep(batch, accumulator, self._options, weights)
 
     def commit(self, step: Step, record: StepRecord, finite: Flag) -> None:
         if self._depth:
-            if self._weights is None and finite:
-                self._weights = record.weights.clone()
+            if self._weights is None:
+                self._hold(record.weights, finite)
         elif not self._has_warned and self._is_stateful() and _is_repeated_by_lbfgs():
             self._has_warned = True
             warn(
                 "L-BFGS calls its closure many times in one step, and each call moves the weights, "
                 "so it may stall: call optimizer.step(closure) inside `with balancer.hold():`"
             )
+
+    def _hold(self, weights: Tensor, finite: Flag) -> None:
+        if isinstance(finite, Tensor) and finite.is_cuda:
+            self._weights, self._finite = weights.clone(), PendingFlag(finite)
+        elif finite:
+            self._weights = weights.clone()
 
     def _is_stateful(self) -> bool:
         return bool(self._method._memory and self._method._memory.tensors)
