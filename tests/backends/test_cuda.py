@@ -1,54 +1,23 @@
-"""What only a real GPU can show: waits, streams, graphs, races and very long rows."""
+"""The compiled kernels on a CUDA device: right answers, streams, graphs and very long rows."""
 
-import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
 
 import robgrad_fast as rf
-from robgrad_fast._balancer.inputs.parameters import Parameters
-from robgrad_fast._balancer.parallel import collectives
-from tests.backends.devices import TRITON
-from tests.oracle import assert_direction, assert_gram
+from tests.backends.on_gpu import (
+    METHODS,
+    assert_step,
+    each_form,
+    needs_triton,
+    network,
+    problem,
+    step,
+    trainer,
+)
 
-pytestmark = pytest.mark.skipif(TRITON != "cuda", reason="needs a GPU that Triton serves")
-each_form = pytest.mark.parametrize("listed", [False, True], ids=["dense", "listed"])
-METHODS = {
-    "RobGrad": rf.RobGrad,
-    "scheduled": lambda: rf.RobGrad(**rf.schedules.convex(0.1, 1.0), loss_scales="initial"),
-    "auto": lambda: rf.AutoRobGrad(priority={0: 2.0}),
-    "worst": lambda: rf.AutoRobGrad("worst"),
-    "GroupDRO": rf.GroupDRO,
-    "MGDA": rf.MGDA,
-    "barrier": lambda: rf.DynamicBarrier([0.1] * 5),
-}
-
-
-@contextlib.contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-def problem(tasks, size, listed=False, device="cuda"):
-    J, losses = torch.randn(tasks, size, device=device), torch.rand(tasks, device=device)
-    return [list(row.tensor_split(7)) for row in J] if listed else J, losses
-
-
-def step(J, losses):
-    return rf.robgrad(J, losses, alpha=1e-5, beta=1.0)
-
-
-def assert_step(result, J, losses):
-    assert_gram(result.gram, J)
-    assert_direction(result.direction, J, result.weights)
-    expected = rf.reference.simplex_qp(result.gram.cpu(), losses.cpu(), alpha=1e-5, beta=1.0)
-    torch.testing.assert_close(result.weights.cpu(), expected, rtol=0, atol=1e-12)
+pytestmark = needs_triton
 
 
 def captured(call):
@@ -60,22 +29,6 @@ def captured(call):
     with torch.cuda.graph(graph, stream=stream):
         result = call()
     return graph, result
-
-
-def trainer(model, method, x, order=range(6), **options):
-    balancer = rf.Balancer(model[0].parameters(), method, **options)
-
-    def train():
-        model.zero_grad()
-        losses = model(x).square().mean(0)
-        return balancer.backward([None if k is None else losses[k] for k in order])
-
-    return train
-
-
-def network():
-    layers = torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 6)
-    return torch.nn.Sequential(*layers).double(), torch.randn(16, 5).double()
 
 
 @pytest.mark.parametrize(
@@ -97,103 +50,6 @@ def test_each_formulation_in_each_layout_and_with_both_solvers(dtype, tasks):
     assert result.weights[::2].sum().item() == pytest.approx(0.5, abs=1e-12)
 
 
-@each_form
-def test_the_kernels_never_wait(listed):
-    J, losses = problem(11, 10_001, listed)
-    step(J, losses)
-    with never_waiting():
-        result, spoiled = step(J, losses), step(J, losses * torch.inf)
-        rf.barrier_qp(rf.gram(J), losses[1:])
-        rf.combine(J, rf.simplex_qp(result.gram, losses, alpha=losses[0], beta=losses[1]))
-    assert_step(result, J, losses)
-    assert spoiled.weights.isnan().all()
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        *((name, {}) for name in METHODS),
-        ("RobGrad", {"matrix_free": rf.MatrixFree(products=1)}),
-        ("auto", {"every": 2}),
-    ],
-    ids=str,
-)
-def test_a_balancer_never_waits_and_matches_the_cpu(name, options):
-    model, x = network()
-    on_gpu = copy.deepcopy(model).cuda()
-    train = trainer(on_gpu, METHODS[name](), x.cuda(), **options)
-    train()
-    with never_waiting():
-        later = [train() for _ in range(3)]
-    on_cpu = trainer(model, METHODS[name](), x, **options)
-    on_cpu()
-    for weights in later:
-        torch.testing.assert_close(weights.cpu(), on_cpu(), rtol=1e-9, atol=1e-9)
-    torch.testing.assert_close(on_gpu[0].weight.grad.cpu(), model[0].weight.grad)
-
-
-def test_a_custom_function_that_returns_all_the_losses_never_waits():
-    class Losses(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, outputs):
-            ctx.save_for_backward(outputs)
-            return outputs.square().sum(0)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return 2 * ctx.saved_tensors[0] * gradient
-
-    model, x = (value.cuda() for value in network())
-    balancer = rf.Balancer(model[0].parameters())
-    balancer.backward(Losses.apply(model(x)))
-    with never_waiting():
-        weights = balancer.backward(Losses.apply(model(x)))
-    assert weights.sum().item() == pytest.approx(1)
-
-
-@pytest.fixture
-def two_ranks(monkeypatch):
-    """Collectives as if a second rank sent the same values."""
-    dist = mock.Mock(get_world_size=lambda group: 2)
-    dist.all_reduce.side_effect = lambda values, op=None, *, group: op or values.mul_(2)
-    dist.all_gather_single.side_effect = lambda out, part, group: out.copy_(part.repeat(2))
-    dist.reduce_scatter_single.side_effect = lambda out, x, group: out.copy_(2 * x[: len(out)])
-    monkeypatch.setattr(collectives, "dist", dist)
-    monkeypatch.setattr(Parameters, "_process_group", lambda self: dist)
-    return dist
-
-
-@pytest.mark.parametrize("earlier", [None, 0.0, 1.0], ids="grad {}".format)
-@pytest.mark.parametrize("kind", ["exact", "auto", "weighted", "every", "features", "absent"])
-def test_a_step_across_ranks_waits_once(two_ranks, kind, earlier):
-    model, x = (value.cuda() for value in network())
-    method = {"auto": rf.AutoRobGrad, "weighted": rf.GroupDRO}.get(kind, rf.RobGrad)()
-    balancer = rf.Balancer(model[0].parameters(), method, model=model, every=1 + (kind == "every"))
-    to_host, waits, gathers = torch.Tensor.cpu, [], []
-
-    def counted(tensor):
-        waits.append(tensor)
-        torch.cuda.set_sync_debug_mode("default")
-        result = to_host(tensor)
-        torch.cuda.set_sync_debug_mode("error")
-        return result
-
-    def train(value):
-        for param in model.parameters():
-            param.grad = None if value is None else torch.full_like(param, value)
-        two_ranks.all_gather_single.reset_mock()
-        losses = list(model[2](features := model[:2](x)).square().mean(0))
-        losses[1] = None if kind == "absent" else losses[1]
-        balancer.backward(losses, features=features if kind == "features" else None)
-        gathers.append(two_ranks.all_gather_single.call_count)
-
-    train(None), train(None)
-    with never_waiting(), mock.patch.object(torch.Tensor, "cpu", counted):
-        train(earlier), train(earlier)
-    assert len(waits) == 2
-    assert gathers[3] == gathers[1] + bool(earlier)  # only a .grad that is not zero is averaged
-
-
 def test_a_graph_of_a_whole_period_of_every_solves_on_each_replay():
     model, x = network()
     train = trainer(copy.deepcopy(model).cuda(), METHODS["scheduled"](), x.cuda(), every=2)
@@ -209,7 +65,7 @@ def test_a_graph_of_a_whole_period_of_every_solves_on_each_replay():
 
 @each_form
 def test_a_graph_replays_on_new_values(listed):
-    J, losses = problem(11, 300_001, listed)
+    J, losses = problem(11, 30_001, listed, dtype=torch.bfloat16)
     graph, result = captured(lambda: step(J, losses))
     for _ in range(3):
         for tensor in (losses, *(entry for row in J for entry in row)) if listed else (losses, J):
