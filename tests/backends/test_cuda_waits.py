@@ -214,6 +214,8 @@ def counting_waits():
 )
 def test_a_call_across_ranks_waits_once(two_ranks, features):
     features, (model, x) = features.split(), (value.cuda() for value in network())
+    # If this rank reached every parameter, it would have nothing to learn from the others.
+    model[0].unused = nn.Parameter(x.new_ones(2))
     balancer = balancer_with(features, model)
     for _ in range(1 + steps_until_the_checks_pause(features)):
         list(calls_of_a_step(features, balancer, model, x))

@@ -87,7 +87,7 @@ def test_nothing_is_left_to_agree_on_after_the_passes(cluster, compared):
     cluster.run(agreed_in_advance, compared)
 
 
-def extra_agreed_in_advance(rank, size, step, micro_batches):
+def extra_agreed_in_advance(rank, size, step, form):
     """Only the first rank has the term, and only in its first micro-batch of each step."""
     torch.manual_seed(0)
     model = Network()
@@ -98,11 +98,12 @@ def extra_agreed_in_advance(rank, size, step, micro_batches):
     )
     with mock.patch.object(reduce_scatter, "_reach_on_any_rank", side_effect=AssertionError):
         for _ in range(2):
-            for index, call in enumerate(["accumulate"] * (micro_batches - 1) + ["backward"]):
+            for index, call in enumerate(["accumulate"] * (form == "accumulate") + ["backward"]):
                 batches = [make_data(4) for _ in range(size)]
                 losses = losses_of(model, *batches[rank])
                 extra = None if rank or index else penalty(model, losses)
-                weights = getattr(ours, call)(losses, extra=extra)
+                retained = {"retain": losses[0]} if form == "final pass" else {}
+                weights = getattr(ours, call)(losses, extra=extra, **retained)
                 expected = getattr(without, call)(losses_of(twin, *batches[rank]))
                 if not index:
                     (penalty(plain, losses_of(plain, *batches[0])) / size).backward()
@@ -112,9 +113,9 @@ def extra_agreed_in_advance(rank, size, step, micro_batches):
 
 
 @pytest.mark.parametrize("step", ["exact", "weighted", "known weights", "held", "no weights"])
-@pytest.mark.parametrize("micro_batches", [1, 2])
-def test_nor_is_anything_with_an_extra_term(cluster, step, micro_batches):
-    cluster.run(extra_agreed_in_advance, step, micro_batches)
+@pytest.mark.parametrize("form", ["one call", "accumulate", "final pass"])
+def test_nor_is_anything_with_an_extra_term(cluster, step, form):
+    cluster.run(extra_agreed_in_advance, step, form)
 
 
 def held_across_ranks(rank, size):
