@@ -1,6 +1,7 @@
 """The methods with `groups=`, `extra=`, `features=`, `retain=`, `every=` and `hold()`."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -142,6 +143,24 @@ def test_a_method_without_weights_has_none_to_reuse(name):
         Run(name, every=2)
     with pytest.raises(ValueError, match=f"reuses weights, but {name}'s"):
         Run(name).balancer.hold().__enter__()
+
+
+@pytest.mark.parametrize(
+    ("method", "suggested"),
+    [
+        (rf.MGDA(), ["every=", "features="]),
+        (rf.DBMTL(beta=0.0), ["every=", "features="]),
+        (rf.ExcessMTL(), ["every="]),
+        (rf.MoDo(independent_batches=True), ["every="]),
+        (rf.GradDrop(), ["features="]),
+        *((method, []) for method in (rf.TrimmedMean(trim=1), rf.DBMTL(), rf.MoCo(), rf.UW())),
+    ],
+    ids=str,
+)
+def test_the_refusal_of_matrix_free_suggests_only_steps_that_help_the_method(method, suggested):
+    with pytest.raises(ValueError, match="only with RobGrad") as refusal:
+        rf.Balancer(Model().parameters(), method, matrix_free=True)
+    assert re.findall(r"\w+=", str(refusal.value)) == suggested
 
 
 @pytest.mark.parametrize("name", ["TrimmedMean", *LARGE])

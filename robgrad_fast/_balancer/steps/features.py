@@ -23,7 +23,7 @@ class FeaturesKind(StepKind):
     def check(self, local: LocalInput) -> None:
         if local.features is None:
             return
-        if self._method._needs_jacobian and not self._method._reduces_features:
+        if not self._method._takes_features():
             raise ValueError(
                 f"{type(self._method).__name__} needs every entry of J, which features= does not "
                 "form: call backward() without features="

@@ -204,6 +204,9 @@ class Method(Stateful):
         That step has at least the tasks `present`."""
         return self._constant_weights(tasks, device)
 
+    def _takes_features(self) -> bool:
+        return self._reduces_features or not self._needs_jacobian
+
     def _weighs_as(self, kind: type["Method"]) -> bool:
         """False for a subclass with weights of its own, which `kind`'s short cuts would bypass."""
         same_class = type(self).weigh is kind.weigh and type(self).__call__ is kind.__call__

@@ -64,12 +64,20 @@ class MatrixFreeKind(StepKind):
 def _check_method(method: Method) -> None:
     name = type(method).__name__
     if not isinstance(method, RobGrad):
-        raise ValueError(
-            f"matrix_free works only with RobGrad, got {name}: for a cheaper step with any "
-            "method, use every=, or pass features= to backward()"
-        )
+        raise ValueError(f"matrix_free works only with RobGrad, got {name}: {_remedy(method)}")
     if not method._weighs_as(RobGrad):
         raise ValueError(
-            f"matrix_free forms no Gram matrix to give to {name}'s own weigh(): leave it out, or "
-            "pass features= to backward()"
+            f"matrix_free forms no Gram matrix to give to {name}'s own weigh(): {_remedy(method)}"
         )
+
+
+def _remedy(method: Method) -> str:
+    """It names only the cheaper steps that this method can take."""
+    cheaper = []
+    if method._has_weights:
+        cheaper.append("use every=")
+    if method._takes_features() and not method._independent_batches:  # those need `accumulate`
+        cheaper.append("pass features= to backward()")
+    if not (cheaper and method.needs_gram):
+        return "leave it out"
+    return f"leave it out, and for a cheaper step {' or '.join(cheaper)}"
