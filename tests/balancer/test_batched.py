@@ -1,6 +1,7 @@
 """`batched=True` gives the same step from one pass."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 import robgrad_fast as rf
 from tests.balancer.many import Many, count_passes, losses_of, make_data
 from tests.balancer.models import Oracle, assert_close, assert_same_grads
+from tests.balancer.test_distributed import spread
 from tests.balancer.test_double_backward import hooked_with, identity_with
+from tests.versions import needs_fsdp2
 
 pytestmark = pytest.mark.filterwarnings("error:batched")
 
@@ -58,6 +61,33 @@ def test_what_vmap_cannot_pass_takes_the_loop(layer, cause):
         weights = rf.Balancer(model.parameters(), batched=True).backward(losses_of(model, *data))
     assert_close(weights, Oracle(twin.parameters()).backward(losses_of(twin, *data)))
     assert_same_grads(model, twin)
+
+
+def warnings_of_three_steps(balancer, losses):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            balancer.backward(losses())
+    return [str(each.message) for each in caught if each.category is rf.BalancerWarning]
+
+
+def test_a_fallback_is_warned_of_once():
+    model, data = Many(middle=identity_with(lambda _, gradient: gradient)), make_data()
+    balancer = rf.Balancer(model.parameters(), batched=True)
+    (message,) = warnings_of_three_steps(balancer, lambda: losses_of(model, *data))
+    assert "custom function" in message
+
+
+def sharded(rank, size):
+    model, data = spread(Many(), "fsdp-root"), make_data()
+    balancer = rf.Balancer(model.parameters(), model=model, batched=True)
+    (message,) = warnings_of_three_steps(balancer, lambda: losses_of(model, *data))
+    assert message.endswith("because vmap cannot pass through FSDP2")
+
+
+@needs_fsdp2
+def test_under_fsdp2_the_one_warning_names_it(cluster):
+    cluster.run(sharded)
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

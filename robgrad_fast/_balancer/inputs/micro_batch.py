@@ -66,7 +66,7 @@ class MicroBatch(NamedTuple):
     has_extra: bool  # on any rank
     #: Whether every gradient must come from one pass of the weighted sum, after any others.
     ends_with_weighted_pass: bool
-    in_lockstep: bool  # whether all ranks must make the same backward passes
+    lockstep_cause: str | None  # why all ranks must make the same backward passes, if they must
 
     def task_seeds(self) -> Seeds:
         """The `grad_output` of each task's own pass."""

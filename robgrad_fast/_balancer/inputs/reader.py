@@ -142,8 +142,8 @@ class Reader:
             raise ValueError("losses has no task that is present")
 
         # In lockstep, a rank differentiates even a task of which it has no example.
-        flags, in_lockstep = summary.flags, bool(summary.lockstep_cause(placement))
-        amounts = summary.amounts if in_lockstep else local.amounts
+        flags, lockstep_cause = summary.flags, summary.lockstep_cause(placement)
+        amounts = summary.amounts if lockstep_cause else local.amounts
         shares = {task: 1.0 for task in local.graph.losses if task != EXTRA and amounts[task]}
         if totals.counts:
             shares = {t: ranks.size * local.amounts[t] / totals.counts[t] for t in shares}
@@ -167,7 +167,7 @@ class Reader:
             has_extra=bool(flags.has_extra),
             ends_with_weighted_pass=bool(flags.has_untrusted_functions or flags.retains)
             and not (flags.unfinished or before),
-            in_lockstep=in_lockstep,
+            lockstep_cause=lockstep_cause,
         )
 
     def _check_input(

@@ -50,7 +50,7 @@ class Accumulator:
         if self._apart or not self.rows:
             self.rows += [{} for _ in range(tasks)]
         # Ranks whose backward passes communicate might not defer the same leaves.
-        may_defer = is_whole_step and len(batch.shares) > 1 and not batch.in_lockstep
+        may_defer = is_whole_step and len(batch.shares) > 1 and not batch.lockstep_cause
         may_defer &= not self._options.error_if_nonfinite  # only its own row can name a task
         self.add_extra(batch)
         if batch.has_untrusted_functions:

@@ -31,7 +31,8 @@ class RowSources:
         function adds a gradient of its own, as a router may its penalty. That is a host–device
         synchronisation, so it is run at ever longer intervals."""
         graph = batch.graph
-        key = "" if batch.in_lockstep else graph.functions.names()  # in lockstep, all ranks run it
+        # In lockstep, all ranks must run it.
+        key = "" if batch.lockstep_cause else graph.functions.names()
         count = self._sightings[key] = self._sightings.get(key, 0) + 1
         if count & (count - 1) and count % _LONGEST_GAP:
             return

@@ -26,6 +26,8 @@ _WRONG_UNDER_VMAP = {"CdistBackward0"}
 class VmapRows(RowSource):
     """It defers all heads, since even a task's own would get p gradients."""
 
+    _warned: frozenset[str] = frozenset()  # of these causes; release 0.2 pickled none
+
     def __init__(self) -> None:
         #: For each set of operations seen so far, whether `vmap` agreed with a plain pass.
         self._agreed: dict[frozenset[str], bool | None] = {}
@@ -50,6 +52,8 @@ class VmapRows(RowSource):
         if len(seeds) < 2 or not leaves or batch.retained:  # `.grad` cannot hold a batched tensor
             return None
         cause = "the graph has a custom function, a compiled part or a reentrant checkpoint"
+        if batch.lockstep_cause:
+            cause = f"vmap cannot pass through {batch.lockstep_cause}"
         try:
             if not (graph.opaque or graph.functions.untrusted):
                 if (rows := self._checked_rows(graph, seeds, leaves)) is not None:
@@ -59,8 +63,13 @@ class VmapRows(RowSource):
             raise
         except RuntimeError as error:  # whatever else is wrong, the loop will raise it again
             cause = f"vmap failed ({str(error).strip().splitlines()[0].partition('. ')[0]})"
-        warn(f"batched=True falls back to one pass per task, because {cause}")
+        self._warn_once(cause)
         return None
+
+    def _warn_once(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned |= {cause}
+            warn(f"batched=True falls back to one pass per task, because {cause}")
 
     def _checked_rows(
         self, graph: Graph, seeds: Seeds, leaves: list[Tensor]

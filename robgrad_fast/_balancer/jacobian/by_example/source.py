@@ -190,9 +190,8 @@ def _check_set_up(batch: MicroBatch) -> None:
     graph = batch.graph
     if not private.SHOWS_SAVED_DATA:
         raise _Obstacle("it needs a later PyTorch")
-    if batch.in_lockstep:
-        cause = batch.placement.lockstep_cause or "a collective in the model"
-        raise _Obstacle(f"{cause} makes the ranks' passes depend on each other")
+    if batch.lockstep_cause:
+        raise _Obstacle(f"{batch.lockstep_cause} makes the ranks' passes depend on each other")
     if graph.reentrant:
         raise _Obstacle("reentrant checkpointing hides layers: set use_reentrant=False")
     if graph.functions.compiled:

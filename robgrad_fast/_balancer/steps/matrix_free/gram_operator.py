@@ -128,11 +128,11 @@ class GramOperator:
 
 
 def _known_obstacle(batch: MicroBatch) -> str | None:
-    graph, lockstep_cause = batch.graph, batch.placement.lockstep_cause
+    graph = batch.graph
     if not STARTS_FROM_EDGES:
         return f"products need a later PyTorch than {torch.__version__}"
-    if batch.in_lockstep:
-        return f"{lockstep_cause or 'a collective in the model'} has no double backward"
+    if batch.lockstep_cause:
+        return f"{batch.lockstep_cause} has no double backward"
     if graph.reentrant:
         return "reentrant checkpointing has no double backward: set use_reentrant=False"
     if graph.functions.compiled:
