@@ -126,6 +126,11 @@ def test_other_forms_of_params_are_refused(listed, message):
         rf.Balancer(listed(Network().parameters()))
 
 
+def test_a_class_in_place_of_a_method_is_refused():
+    with pytest.raises(TypeError, match=r"an instance such as rf\.AutoRobGrad\(\), got <class"):
+        rf.Balancer(Network().parameters(), rf.MGDA)
+
+
 def test_lazy_parameters():
     model, x = nn.LazyLinear(2, dtype=torch.float64), torch.randn(4, 3, dtype=torch.float64)
     balancer = rf.Balancer(model.parameters())

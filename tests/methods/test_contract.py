@@ -124,7 +124,7 @@ def test_one_task_and_many(name, tasks):
     [
         ("FAMO", "min_losses"),
         *((name, "add a constant") for name in ("UW", "DWA", "GLS", "ReLoBRaLo", "GradNorm")),
-        *((name, "add a constant") for name in ("MGDA-loss+", "DBMTL-plain")),
+        *((name, r"add a constant.*rf\.AutoRobGrad") for name in ("MGDA-loss+", "DBMTL-plain")),
     ],
 )
 def test_a_negative_loss_is_named_and_changes_nothing(name, remedy):

@@ -34,7 +34,7 @@ __all__ = ["MatrixFree", "StepKinds", "check_method"]
 def check_method(method: object) -> Method:
     """The given method, or the default one."""
     if method is not None and not isinstance(method, Method):
-        raise TypeError(f"method must be an instance such as rf.RobGrad(), got {method!r}")
+        raise TypeError(f"method must be an instance such as rf.AutoRobGrad(), got {method!r}")
     return RobGrad() if method is None else method
 
 

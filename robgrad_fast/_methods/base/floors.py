@@ -26,5 +26,5 @@ def refuse_negative(
     """For losses on a device, it is a host–device synchronisation."""
     values = losses.numpy(force=True) if isinstance(losses, Tensor) else losses
     index = present.numpy(force=True) if isinstance(present, Tensor) else present
-    remedy = "add a constant to that loss, or use a method such as RobGrad"
+    remedy = "add a constant to that loss, or use a method such as rf.AutoRobGrad()"
     refuse_below(method, 0.0, values, index, remedy)
