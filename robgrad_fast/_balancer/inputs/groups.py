@@ -1,6 +1,7 @@
 """One loss per example and the examples' groups, checked and turned into one loss per task."""
 
 import functools
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -87,13 +88,11 @@ class Groups:
         return self._memberships[dtype] @ by_example
 
 
-def _per_example(name: str, values: Any, count: int) -> Tensor:
+def _per_example(name: str, values: Any, count: int, wanted: str) -> Tensor:
     try:
         vector = torch.as_tensor(values, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(
-            f"with groups, {name} must be a tensor of numbers, got {type(values).__name__}"
-        ) from None
+        raise TypeError(f"{name} must be {wanted}, got {reprlib.repr(values)}") from None
     if vector.shape != (count,):
         raise ValueError(
             f"{name} must have one entry for each of the {count} losses, "
@@ -103,7 +102,8 @@ def _per_example(name: str, values: Any, count: int) -> Tensor:
 
 
 def _check_ids(groups: object, count: int, tasks: TaskNames) -> Array:
-    vector = _per_example("groups", groups, count)
+    wanted = "indices into tasks, such as [balancer.tasks.index(name) for name in names]"
+    vector = _per_example("groups", groups, count, wanted)
     if count and (vector.is_floating_point() or vector.is_complex()):
         raise TypeError(f"groups must be integers that index the tasks, got {vector.dtype}")
     ids: Array = vector.long().numpy()
@@ -116,7 +116,8 @@ def _check_ids(groups: object, count: int, tasks: TaskNames) -> Array:
 
 
 def _check_counts(counts: object, count: int) -> Array:
-    numbers: Array = _per_example("counts", counts, count).double().numpy()
+    vector = _per_example("counts", counts, count, "a number for each example, with groups")
+    numbers: Array = vector.double().numpy()
     if (bad := numbers[~np.isfinite(numbers) | (numbers < 0)]).size:
         raise ValueError(f"counts must be finite and not negative, got {bad[0]}")
     return numbers
