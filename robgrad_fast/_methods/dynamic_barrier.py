@@ -61,6 +61,12 @@ class DynamicBarrier(ConstrainedMethod):
         barrier._bounded = lower_bound is not None
         return barrier
 
+    def __repr__(self) -> str:
+        if self._bounded:
+            return super().__repr__()
+        arguments = f"lower_bound=None, alpha={self.alpha!r}, beta={self.beta!r}"
+        return f"{type(self).__name__}.lexicographic({arguments})"
+
     @property
     def kkt(self) -> Tensor | None:
         """The last good step's ‖d‖² + Σ max(φ, 0) + Σ μ·max(−φ, 0), which is 0 at a KKT point."""

@@ -56,6 +56,17 @@ def test_lexicographic_order(start, lower_bound):
     assert_near(descend(barrier, start, toy, steps=1100)[0], [1, 0], 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("lower_bound", "expected"),
+    [
+        (None, "DynamicBarrier.lexicographic(lower_bound=None, alpha=1.0, beta=0.5)"),
+        (-1.0, "DynamicBarrier(bounds=[-1.0], alpha=1.0, beta=0.5)"),
+    ],
+)
+def test_the_repr_is_a_call_that_makes_the_same_barrier(lower_bound, expected):
+    assert repr(rf.DynamicBarrier.lexicographic(lower_bound, beta=0.5)) == expected
+
+
 def test_several_bounds_by_name_through_the_balancer(target):
     x = torch.zeros(3, dtype=torch.float64, device=target.device, requires_grad=True)
     barrier = rf.DynamicBarrier({"z": 5.0, "y": -1.0, "x": 0.5}, alpha=2.0, beta=10.0)
