@@ -1,5 +1,6 @@
 """Gradient ascent on Lagrange multipliers."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -50,7 +51,7 @@ class Lagrangian(ConstrainedMethod):
     penalty = Hyperparameter()
     damping = Hyperparameter()
     smoothing = Hyperparameter()
-    equality = Hyperparameter()
+    equality = Hyperparameter(lambda self: copy.copy(self._equality))
     max_multiplier = Hyperparameter()
 
     def __init__(
@@ -72,7 +73,9 @@ class Lagrangian(ConstrainedMethod):
             None if max_multiplier is None else check_positive("max_multiplier", max_multiplier)
         )
         flags = self._flag_for_each_bound(equality)
-        self._equality = equality if isinstance(equality, bool) else flags
+        self._equality: object = equality if isinstance(equality, bool) else flags
+        if isinstance(equality, Mapping):
+            self._equality = dict(equality)
         self.signed_weights = any(flags)
         # In the order (objective, constraints): each bound, and the least that a weight may be.
         floors = [-math.inf if flag else 0.0 for flag in flags]

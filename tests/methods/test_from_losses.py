@@ -159,3 +159,9 @@ def test_lagrangian_names_a_bad_equality(equality):
 def test_lagrangian_refuses_an_equality_for_a_task_without_a_bound():
     with pytest.raises(ValueError, match="equality names 'b'"):
         rf.Lagrangian({"a": 0.0}, equality={"b": True})
+
+
+def test_an_equality_by_name_reads_back_by_name():
+    method = rf.Lagrangian({"a": 0.0, "b": 0.0}, equality={"b": True})
+    method.equality["a"] = True  # of a copy
+    assert method.equality == {"b": True}
