@@ -1,7 +1,6 @@
 """Gradient sign dropout."""
 
 from collections.abc import Callable
-from numbers import Real
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from .._transfer import upload
 from .._types import Array
 from .base.column_rule import ColumnMethod
 from .base.host import Arrays, Index, RandomMethod
-from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number
+from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_fractions
 from .base.presence import Presence
 from .base.state import State
 
@@ -43,10 +42,7 @@ class GradDrop(ColumnMethod, RandomMethod):
 
     def __init__(self, *, seed: int = 0, leak: float | ByTask = 0.0) -> None:
         super().__init__(seed=seed)
-        if isinstance(leak, (int, float, Real)):
-            self._leak = check_number("leak", leak, 0, 1)
-        else:
-            self._leak = PerTask.fractions("leak", leak, default=0.0)
+        self._leak = check_fractions("leak", leak, default=0.0)
 
     def initial_state(self, tasks: int, device: torch.device) -> State:
         if isinstance(self._leak, PerTask):

@@ -7,7 +7,7 @@ from torch import Tensor
 from .._types import Array
 from .base.adam import adam_state, adam_step
 from .base.floors import refuse_negative
-from .base.host import zeros
+from .base.host import as_arrays, zeros
 from .base.hyperparameters import Hyperparameter, check_number
 from .base.method import Method
 from .base.state import State
@@ -50,8 +50,7 @@ class GradNorm(Method):
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
         refuse_negative(self, losses, present)
-        arrays = {name: value.numpy() for name, value in state.items()}
-        index = present if isinstance(present, slice) else present.numpy()
+        arrays, index = as_arrays(state, present)
         first = arrays["first_losses"][index]
         first = arrays["first_losses"][index] = np.where(first > 0, first, losses.numpy())
         joint = arrays["weights"][index].mean()  # 1, unless absent tasks keep some of the sum

@@ -1,7 +1,6 @@
 """Priority-constrained descent."""
 
 import math
-from numbers import Real
 
 import numpy as np
 import torch
@@ -9,7 +8,14 @@ import torch
 from .._extension import _C
 from .._types import Array
 from .base.host import Arrays, HostMethod, Index, zeros
-from .base.hyperparameters import ByTask, Hyperparameter, PerTask, check_number, check_positive
+from .base.hyperparameters import (
+    ByTask,
+    Hyperparameter,
+    PerTask,
+    check_fractions,
+    check_number,
+    check_positive,
+)
 from .base.state import State
 
 _TAU = 0.02
@@ -47,11 +53,7 @@ class PCD(HostMethod):
     def __init__(
         self, *, tau: float | ByTask = _TAU, beta: float = 0.999, eps: float = 1e-8
     ) -> None:
-        self._tau: PerTask | float
-        if isinstance(tau, (int, float, Real)):
-            self._tau = check_number("tau", tau, 0, 1)
-        else:
-            self._tau = PerTask.fractions("tau", tau, default=_TAU)
+        self._tau = check_fractions("tau", tau, default=_TAU)
         self._beta = check_number("beta", beta, 0, 1 - 1e-12)
         self._eps = check_positive("eps", eps)
 

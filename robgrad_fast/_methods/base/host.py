@@ -20,10 +20,8 @@ class HostMethod(Method):
     _on_host = True
 
     def weigh(self, gram: Tensor, losses: Tensor, state: State, present: Tensor | slice) -> Tensor:
-        arrays = {name: value.numpy() for name, value in state.items()}
-        index = present if isinstance(present, slice) else present.numpy()
         inputs = gram if gram.shape[0] else losses
-        return torch.from_numpy(self._weigh(inputs.numpy(), arrays, index))
+        return torch.from_numpy(self._weigh(inputs.numpy(), *as_arrays(state, present)))
 
     def _weigh(self, inputs: Array, state: Arrays, present: Index, /) -> Array:
         """As `weigh`, from G if the method needs it and from f if not. `state` changes in place."""
@@ -42,6 +40,12 @@ class RandomMethod(HostMethod):
     def initial_state(self, tasks: int, device: torch.device) -> State:
         signed = (self._seed + 2**63) % 2**64 - 2**63
         return {"random": torch.tensor([signed], dtype=torch.int64, device=CPU)}
+
+
+def as_arrays(state: State, present: Tensor | slice) -> tuple[Arrays, Index]:
+    """Views, so that a write changes `state`."""
+    arrays = {name: value.numpy() for name, value in state.items()}
+    return arrays, present if isinstance(present, slice) else present.numpy()
 
 
 def zeros(*shape: int) -> Tensor:

@@ -77,13 +77,6 @@ class PerTask:
             raise ValueError(f"{name} must be positive and finite, got {checked.given()}")
         return checked
 
-    @classmethod
-    def fractions(cls, name: str, values: ByTask, default: float) -> "PerTask":
-        checked = cls(name, values, signed=False, default=default)
-        if (checked.array > 1).any():
-            raise ValueError(f"{name} must be within [0, 1], got {checked.given()}")
-        return checked
-
     def given(self) -> list[float] | dict[str | int, float]:
         """A copy of the values, as a list or a dict."""
         values: list[float] = self.array.tolist()
@@ -116,6 +109,16 @@ class PerTask:
         if self._values.device != device:
             self._values = upload(torch.from_numpy(self.array), device)
         return self._values if isinstance(present, slice) else self._values[present]
+
+
+def check_fractions(name: str, values: float | ByTask, default: float) -> PerTask | float:
+    """A number from 0 to 1 for all tasks, or one for each."""
+    if isinstance(values, (int, float, Real)):
+        return check_number(name, values, 0, 1)
+    checked = PerTask(name, values, signed=False, default=default)
+    if (checked.array > 1).any():
+        raise ValueError(f"{name} must be within [0, 1], got {checked.given()}")
+    return checked
 
 
 class Hyperparameter:
