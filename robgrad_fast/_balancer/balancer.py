@@ -238,7 +238,7 @@ class Balancer:
     def stats(self) -> dict[str, float]:
         """The last step, ready for a logger: `weight/<task>` and `loss/<task>`, and where G was
         formed `grad_norm/<task>`, `cosine/min` and `cosine/mean`. An absent task has only its
-        weight. This call waits for a GPU."""
+        weight. On a GPU it is a host–device synchronisation."""
         return self._record.stats() if self._record else {}
 
     def _read(self, call: Call, placement: Placement, stack: contextlib.ExitStack) -> MicroBatch:

@@ -14,7 +14,7 @@ from ..._types import Array, TaskNames
 
 
 class Groups:
-    """The ids and counts are read on the host. If they are on a GPU, that waits for it.
+    """The ids and counts are read on the host: from a GPU, a host–device synchronisation.
 
     Attributes:
         amounts: Each task's total count.

@@ -86,7 +86,7 @@ class VmapRows(RowSource):
 def _agrees_with_a_plain_pass(
     graph: Graph, seeds: Seeds, leaves: list[Tensor], rows: dict[int, Row]
 ) -> bool | None:
-    """None if a gradient is not finite, which proves nothing. It waits for the device."""
+    """None if a gradient is not finite, which proves nothing. A host–device synchronisation."""
     weights = {task: 1 / (1 + place) for place, task in enumerate(seeds)}  # equal ones hide a swap
     plain = graph.run_pass({task: weights[task] * seeds[task] for task in seeds}, leaves, True)
     dtypes = {output_type(node)[0] for node in graph.topology.nodes()}

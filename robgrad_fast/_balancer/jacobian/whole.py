@@ -12,7 +12,7 @@ from .columns import Columns
 
 
 def whole_jacobian(jacobian: Columns, batch: MicroBatch) -> WholeJacobian:
-    """Across ranks it is an all-gather of each row. With a scaler, it waits for the device."""
+    """Across ranks, an all-gather of each row. With a scaler, a host–device synchronisation."""
     params, rows = _by_key(batch.placement), jacobian.whole_rows()
     columns = {
         key: [row[param].to_dense() if param in row else None for row in rows]

@@ -34,7 +34,9 @@ class _Obstacle(Exception):
 
 
 @dataclasses.dataclass
-class _Verdict:
+class _CheckedPlan:
+    """A plan, and how far the probes have checked it."""
+
     plan: Plan
     examples: int  # how many the probes covered
     batch_sizes: set[int]  # those that have been checked
@@ -46,14 +48,18 @@ class ByExampleRows(RowSource):
 
     def __init__(self, fallback: RowSource, check_every: int) -> None:
         self._fallback, self._check_every = fallback, check_every
-        self._verdicts: dict[Hashable, _Verdict | str] = {}
+        #: By a graph's structure: its plan, or why it has none.
+        self._plans: dict[Hashable, _CheckedPlan | str] = {}
         self._warned: set[str] = set()
         self._inconclusive = 0
         # A generator of its own, so that the user's random numbers do not depend on the probes.
         self._random = np.random.default_rng(0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_verdicts": {}}  # the types of nodes cannot be pickled
+        return vars(self) | {"_plans": {}}  # the types of nodes cannot be pickled
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _plans={})  # release 0.2 pickled it under another name
 
     def rows(self, batch: MicroBatch, may_defer: bool) -> TaskRows:
         rows = self._rows(batch, batch.graph.params + batch.graph.heads, batch.retain_graph)
@@ -98,7 +104,7 @@ class ByExampleRows(RowSource):
                 if (result := collect(Blocks(passes, plan, nodes))) is not None:
                     self._inconclusive = 0
                     return result
-                del self._verdicts[structure]
+                del self._plans[structure]
         except Inconclusive:
             self._inconclusive += 1
             if self._inconclusive == _PATIENCE:
@@ -117,36 +123,36 @@ class ByExampleRows(RowSource):
     def _plan(
         self, batch: MicroBatch, passes: ExamplePass, nodes: list[Any], structure: Hashable
     ) -> Plan:
-        verdict = self._verdicts.pop(structure, None)
-        if verdict is None:
-            verdict = self._probe(batch, passes, nodes)
-        elif isinstance(verdict, _Verdict) and not self._holds(verdict, passes, nodes):
-            was_certain = self._covers_all_pairs(verdict.plan)
-            verdict = self._probe(batch, passes, nodes)
-            if isinstance(verdict, str) and not was_certain:
-                verdict += ". That was not so at first, and the last few steps may have been wrong"
-        self._verdicts[structure] = verdict  # as the newest
-        if len(self._verdicts) > _REMEMBERED:
-            del self._verdicts[next(iter(self._verdicts))]
-        if isinstance(verdict, str):
-            raise _Obstacle(verdict)
-        return verdict.plan
+        checked = self._plans.pop(structure, None)
+        if checked is None:
+            checked = self._probe(batch, passes, nodes)
+        elif isinstance(checked, _CheckedPlan) and not self._holds(checked, passes, nodes):
+            was_certain = self._covers_all_pairs(checked.plan)
+            checked = self._probe(batch, passes, nodes)
+            if isinstance(checked, str) and not was_certain:
+                checked += ". That was not so at first, and the last few steps may have been wrong"
+        self._plans[structure] = checked  # as the newest
+        if len(self._plans) > _REMEMBERED:
+            del self._plans[next(iter(self._plans))]
+        if isinstance(checked, str):
+            raise _Obstacle(checked)
+        return checked.plan
 
-    def _holds(self, verdict: _Verdict, passes: ExamplePass, nodes: list[Any]) -> bool:
+    def _holds(self, checked: _CheckedPlan, passes: ExamplePass, nodes: list[Any]) -> bool:
         """It runs passes from some of the examples, if that is due."""
-        plan, count = verdict.plan, passes.groups.count
-        age = verdict.age = verdict.age + 1
+        plan, count = checked.plan, passes.groups.count
+        age = checked.age = checked.age + 1
         layouts = {(nodes[s.node], nr): x for s in plan.sites for nr, x in s.layouts.items()}
         fit = (
             x.fits(private.output_shape(GradientEdge(*key)), count) for key, x in layouts.items()
         )
-        if age >= _FULL_PROBE_EVERY or count > verdict.examples or not all(fit):
+        if age >= _FULL_PROBE_EVERY or count > checked.examples or not all(fit):
             return False
         is_early = age < self._check_every and age & (age - 1) == 0
         is_due = plan.needs_checks or is_early or age % self._check_every == 0
-        if not is_due and count in verdict.batch_sizes:
+        if not is_due and count in checked.batch_sizes:
             return True
-        verdict.batch_sizes.add(count)
+        checked.batch_sizes.add(count)
         probe, sites = Probe(passes, layouts), [nodes[site.node] for site in plan.sites]
         subsets: Iterable[Array] = [random_half(count, self._random)]
         if self._covers_all_pairs(plan):
@@ -158,7 +164,9 @@ class ByExampleRows(RowSource):
     def _covers_all_pairs(self, plan: Plan) -> bool:
         return plan.is_ragged or self._check_every == 1
 
-    def _probe(self, batch: MicroBatch, passes: ExamplePass, nodes: list[Any]) -> _Verdict | str:
+    def _probe(
+        self, batch: MicroBatch, passes: ExamplePass, nodes: list[Any]
+    ) -> _CheckedPlan | str:
         count, compared = passes.groups.count, set(batch.graph.params)
         if any(map(_has_sparse_operand, nodes)):
             return "a layer's input is sparse"
@@ -183,7 +191,7 @@ class ByExampleRows(RowSource):
         if not planner.has_sites:
             raise Inconclusive
         plan = planner.plan({node: number for number, node in enumerate(nodes)})
-        return _Verdict(plan, count, {count})
+        return _CheckedPlan(plan, count, {count})
 
 
 def _check_set_up(batch: MicroBatch) -> None:
