@@ -54,7 +54,9 @@ class CpuBackend(Backend):
         """Leaves the tensors to the module's checks: on a small J, Python's rival the step."""
         if not (isinstance(alpha, (float, int)) and isinstance(beta, (float, int))):
             return None
-        if not (0 <= alpha < math.inf and 0 <= beta < math.inf and type(losses) is Tensor):
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf):
+            return None
+        if type(losses) is not Tensor or not (previous is None or type(previous) is Tensor):
             return None
         try:
             return RobGradResult(*_C.robgrad(J, losses, previous, alpha, beta, None, out))
