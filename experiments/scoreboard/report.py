@@ -80,7 +80,8 @@ def by_problem(runs: pd.DataFrame, times: pd.DataFrame, measure: str) -> pd.Data
     cells.loc[PLAIN] = plain.map("{:.3g}".format) + milliseconds.loc[PLAIN].map(
         " ({:.1f} ms)".format
     )
-    cells.loc["learning rate"] = _over_seeds(runs, "rate", "min").loc[PLAIN].map("{:g}".format)
+    rates = _over_seeds(runs, "rate", "min").loc[PLAIN, ratios.columns]
+    cells.loc["learning rate"] = rates.map("{:g}".format)
     return cells.rename_axis(MEASURES[measure])
 
 

@@ -107,7 +107,7 @@ def tf32_put_back():
 def test_float32_on_a_gpu_is_taken_for_tf32_only_where_that_is_on(convolves, in_matmul, in_cudnn):
     torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = in_matmul, in_cudnn
     model = nn.Conv1d(2, 2, 1) if convolves else nn.Linear(2, 2)
-    graph = Graph([model(torch.ones(2, 2)).sum()], list(model.parameters()), None, False)
+    graph = Graph({0: model(torch.ones(2, 2)).sum()}, list(model.parameters()), None, False)
     expected = 2**-10 if in_matmul or (convolves and in_cudnn) else 2**-23
     assert Traits(graph, torch.device("cuda")).rounding == expected
     assert Traits(graph, torch.device("cpu")).rounding == 2**-23

@@ -79,9 +79,13 @@ def span_gram(
             table, blocks, block, tasks, first, last, size, dense_layout, tiles.READ_LAYOUT
         )
         source = entry, blocks, tasks, address, row_bytes
-        # Whole aligned tiles go first. What they leave is taken by one of the other two loops.
+        # Whole aligned tiles go first. What they leave is taken by the other two loops.
         split = tl.maximum(tl.where(layout == tiles.ALIGNED, end // WIDTH * WIDTH, 0), begin)
-        column = tl.where(layout == tiles.STRIDED, split, end)
+        strided = layout == tiles.STRIDED
+        # `_load_pieces` reads only whole tiles: it has no register left to mask columns with.
+        column = tl.where(strided, split, end // NARROW * NARROW if DOTS > 1 else end)
+        column = tl.maximum(column, split)
+        listed, step = tl.where(strided, blocks, 0), tl.where(strided, stride, 1)
         if DOTS == 0:
             total = _pairs(totals[0], source, begin, split, DTYPE, WIDTH, tiles.ALIGNED)
             totals = (_pairs(total, source, split, column, DTYPE, WIDTH, tiles.CONSECUTIVE),)
@@ -97,7 +101,7 @@ def span_gram(
                 rows = tl.arange(strip * HEIGHT, (strip + 1) * HEIGHT)
                 starts, present = _starts(source, rows, DTYPE, tiles.STRIDED)
                 offsets = tiles.strided_offsets(
-                    table, entry, blocks, tasks, rows[:, None], columns[None, :], stride
+                    table, entry, listed, tasks, rows[:, None], columns[None, :], step
                 )
                 mask = present[:, None] & (columns < end)[None, :]
                 tile += (_by_warp(tl.load(starts[:, None] + offsets, mask, other=0), DOTS),)
@@ -222,7 +226,7 @@ def _load_tile(
     for i in tl.static_range(len(strips)):
         starts, present = strips[i]
         if DOTS > 1:
-            tile += (_load_pieces(starts, present, column, end, HEIGHT, WIDTH, DOTS, LAYOUT),)
+            tile += (_load_pieces(starts, present, column, end, HEIGHT, WIDTH, DOTS),)
         else:
             tile += (_load(starts, present, column, end, WIDTH, LAYOUT),)
     return tile
@@ -259,7 +263,6 @@ def _load_pieces(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DOTS: tl.constexpr,
-    LAYOUT: tl.constexpr,
 ):
     """A strip as `_by_warp` gives it, but for the order of its columns, on which G does not depend.
 
@@ -269,12 +272,9 @@ def _load_pieces(
     PIECES: tl.constexpr = starts.shape[0] // HEIGHT  # in a row
     LENGTH: tl.constexpr = WIDTH // PIECES
     piece = tl.arange(0, HEIGHT * PIECES)[:, None] // 8 % PIECES
-    own = piece % DOTS * (WIDTH // DOTS) + tl.arange(0, LENGTH)[None, :]
-    offsets = own + piece // DOTS * LENGTH
+    first = piece % DOTS * (WIDTH // DOTS) + piece // DOTS * LENGTH
+    offsets = first + tl.arange(0, LENGTH)[None, :]
     mask = present[:, None] & (column < end)
-    if LAYOUT != tiles.ALIGNED:
-        # In a thread the left side is a constant, so the offsets need not be kept in registers.
-        mask &= piece // DOTS * LENGTH < tl.minimum(end - column, WIDTH).to(tl.int32) - own
     pieces = tl.load(tiles.tile_at(starts[:, None], column, WIDTH) + offsets, mask, other=0)
     pieces = tl.reshape(pieces, (HEIGHT // 8, PIECES // DOTS, DOTS, 8, 4, LENGTH // 4))
     return tl.reshape(tl.permute(pieces, (2, 0, 3, 1, 5, 4)), (DOTS, HEIGHT, WIDTH // DOTS))
