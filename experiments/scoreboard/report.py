@@ -77,12 +77,10 @@ def by_problem(runs: pd.DataFrame, times: pd.DataFrame, measure: str) -> pd.Data
     milliseconds = _milliseconds(runs, times)[ratios.columns]
     cells = ratios.map(_short) + np.select([better, worse], ["↓", "↑"], "")
     cells += (milliseconds / milliseconds.loc[PLAIN]).map(" ({:.1f}×)".format)
-    cells.loc[PLAIN] = plain.map("{:.3g}".format) + milliseconds.loc[PLAIN].map(
-        " ({:.1f} ms)".format
-    )
-    rates = _over_seeds(runs, "rate", "min").loc[PLAIN, ratios.columns]
-    cells.loc["learning rate"] = rates.map("{:g}".format)
-    return cells.rename_axis(MEASURES[measure])
+    own = plain.map("{:.3g}".format) + milliseconds.loc[PLAIN].map(" ({:.1f} ms)".format)
+    rates = _over_seeds(runs, "rate", "min").loc[PLAIN, ratios.columns].map("{:g}".format)
+    head = pd.DataFrame([rates, own], index=["learning rate", PLAIN])
+    return pd.concat([head, cells.drop(PLAIN)]).rename_axis(MEASURES[measure])
 
 
 def _short(ratio: float) -> str:

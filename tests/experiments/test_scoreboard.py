@@ -48,7 +48,7 @@ def test_the_table_has_ratios_costs_and_marks():
     runs = pd.concat([runs, runs.assign(problem="q", shared_unit=True)])
     times = pd.concat([times, times.assign(problem="q", step_ms=[1, 6, 1, 4])])
     assert report.by_problem(runs, times, "test_error")["p *"].tolist() == [
-        *("4 (2.0 ms)", "0.25↓ (1.5×)", "1.50 (1.0×)", "diverged↑ (4.0×)", "0.01")
+        *("0.01", "4 (2.0 ms)", "0.25↓ (1.5×)", "1.50 (1.0×)", "diverged↑ (4.0×)")
     ]
     assert report.by_problem(runs, times, "test_worst").columns.tolist() == ["q *"]
     summary = report.summary(runs, times)
